@@ -79,9 +79,11 @@ def _our_figures(row: Price, folder: Path) -> dict[str, Any]:
     tpu = torch.tpu  # type: ignore[attr-defined]
     step = partial(runner.step, 0)
     with tpu.precision(tpu.Precision.DEFAULT) if row.runner == OURS else nullcontext():
-        texts = [text for text, _, _ in record(step)[0]]
+        texts = [text for text, _, _ in record(step, row.chip)[0]]
         for index, text in enumerate(texts):
-            (folder / f"{row.workload}-{row.dtype}-{row.runner}-{index}.mlir").write_text(text)
+            (
+                folder / f"{row.workload}-{row.dtype}-{row.runner}-{row.chip}-{index}.mlir"
+            ).write_text(text)
         return _figures(texts, row.chip, folder, lambda: torch_tpu.estimate(step, row.chip))
 
 

@@ -12,7 +12,16 @@ namespace torch_tpu {
 class Error : public std::runtime_error {
  public:
   /// The Python exception that it becomes.
-  enum class Kind : uint8_t { Runtime, Index, Value, Type, NotImplemented, OutOfMemory };
+  enum class Kind : uint8_t {
+    Runtime,
+    Index,
+    Bounds,  // an index that a program found out of range: both an IndexError and a RuntimeError
+    Value,
+    Type,
+    NotImplemented,
+    LinAlg,
+    OutOfMemory,
+  };
 
   Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
   Kind kind() const { return kind_; }

@@ -33,6 +33,8 @@ constexpr std::array kScalarTypes{at::kBool,
                                   at::kFloat8_e5m2fnuz,
                                   at::kFloat8_e8m0fnu};
 
+void (*throw_bounds)(const std::string&) = nullptr;
+
 }  // namespace
 
 hlo::DType to_dtype(at::ScalarType type) {
@@ -105,8 +107,13 @@ at::Tensor Layout::allocate(c10::DeviceIndex device) const {
   return tensor;
 }
 
+void set_bounds_thrower(void (*thrower)(const std::string&)) { throw_bounds = thrower; }
+
 void raise(const Error& error) {
+  if (error.kind() == Error::Kind::Bounds) throw_bounds(error.what());
   switch (error.kind()) {
+    case Error::Kind::LinAlg:
+      C10_THROW_ERROR(LinAlgError, error.what());
     case Error::Kind::Index:
       C10_THROW_ERROR(IndexError, error.what());
     case Error::Kind::Value:

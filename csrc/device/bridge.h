@@ -36,6 +36,9 @@ struct Layout {
   size_t bytes;
 };
 
+/// c10 has no exception for Error::Kind::Bounds, so the bindings supply what throws one.
+void set_bounds_thrower(void (*thrower)(const std::string& message));
+
 [[noreturn]] void raise(const Error& error);
 
 /// Runs `body`, and throws what it does as PyTorch's exception of the same kind.

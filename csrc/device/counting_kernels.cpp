@@ -1,6 +1,5 @@
 // Ops whose result's shape depends on values. They read a count, and go on on the device.
 #include <ATen/ExpandUtils.h>
-#include <ATen/native/Resize.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/nonzero_static.h>
@@ -8,6 +7,7 @@
 #include <ATen/ops/stack.h>
 #include <torch/library.h>
 
+#include "device/composing.h"
 #include "device/registration.h"
 
 namespace torch_tpu::device {
@@ -33,11 +33,6 @@ bool equal(const at::Tensor& self, const at::Tensor& other) {
               "Cannot compare two tensors on different devices. Got: ", self.device(), " and ",
               other.device());
   return self.sizes() == other.sizes() && self.eq(other).all().item<bool>();
-}
-
-Tensor& nonzero_out(const Tensor& self, Tensor& out) { return write_out(nonzero(self), out); }
-Tensor& masked_select_out(const Tensor& self, const Tensor& mask, Tensor& out) {
-  return write_out(masked_select(self, mask), out);
 }
 
 // The smallest of `values`, and `other`, in one read.
@@ -89,7 +84,7 @@ Triple runs(const Tensor& x, int64_t dim) {
   const Tensor begins =
       at::cat({x.new_ones({1}, at::kBool), lines.slice(0, 1).ne(lines.slice(0, 0, -1)).any(1)});
   const Tensor starts = nonzero(begins).squeeze(1);
-  return {x.index_select(dim, starts), begins.cumsum(0).sub(1),
+  return {x.movedim(dim, 0).index_select(0, starts).movedim(0, dim), begins.cumsum(0).sub(1),
           at::cat({starts.slice(0, 1), starts.new_full({1}, length)}).sub(starts)};
 }
 
@@ -97,9 +92,17 @@ Tensor if_wanted(bool wanted, const Tensor& result) {
   return wanted ? result : result.new_empty({0});
 }
 
+Triple unique_runs_along(const Tensor& self, int64_t dim, bool /*with_inverse*/,
+                         bool /*with_counts*/) {
+  const auto empty_axes = std::ranges::count(self.sizes(), 0);
+  TORCH_CHECK(empty_axes == (self.size(dim) == 0 ? 1 : 0),
+              "unique cannot be applied where another dimension than dim has size 0");
+  return runs(self, dim);
+}
+
 Triple unique_consecutive(const Tensor& self, bool with_inverse, bool with_counts,
                           std::optional<int64_t> dim) {
-  if (dim && !(self.dim() == 1 && *dim == 0)) return runs(self, *dim);
+  if (dim && !(self.dim() == 1 && *dim == 0)) return unique_runs_along(self, *dim, true, true);
   const auto [values, inverse, counts] = runs(self.flatten(), 0);
   return {values, if_wanted(with_inverse, inverse.view(self.sizes())),
           if_wanted(with_counts, counts)};
@@ -112,6 +115,15 @@ Triple unique_with_counts(const Tensor& self, bool /*sorted*/, bool with_inverse
   return {values,
           if_wanted(with_inverse || with_counts, run.scatter(0, order, run).view(self.sizes())),
           if_wanted(with_counts, counts)};
+}
+
+Triple unique_along(const Tensor& self, int64_t dim, bool /*sorted*/, bool with_inverse,
+                    bool with_counts) {
+  if (self.numel() == 0) return unique_runs_along(self, dim, with_inverse, with_counts);
+  const Tensor rows = self.movedim(dim, 0).reshape({self.size(dim), -1});
+  const Tensor order = call_own("torch_tpu::row_order", {rows})[0].toTensor();
+  const auto [values, run, counts] = runs(self.index_select(dim, order), dim);
+  return {values, run.scatter(0, order, run), counts};
 }
 
 std::tuple<Tensor, Tensor> unique(const Tensor& self, bool sorted, bool with_inverse) {
@@ -147,33 +159,24 @@ Tensor multinomial(const Tensor& self, int64_t count, bool replacement,
   return at::searchsorted(ends, shares.mul(ends.slice(-1, -1)));
 }
 
-Tensor& multinomial_out(const Tensor& self, int64_t count, bool replacement,
-                        std::optional<at::Generator> generator, Tensor& out) {
-  return write_out(multinomial(self, count, replacement, std::move(generator)), out);
-}
-
 }  // namespace
 
-Tensor& write_out(const Tensor& result, Tensor& out) {
-  TORCH_CHECK(out.scalar_type() == result.scalar_type(), "Expected out tensor to have dtype ",
-              result.scalar_type(), ", but got ", out.scalar_type(), " instead");
-  at::native::resize_output(out, result.sizes());
-  return out.copy_(result);
-}
-
-void register_counting_kernels(torch::Library& aten) {
+void register_counting_kernels(torch::Library& aten, torch::Library& own) {
+  own.def("row_order(Tensor rows) -> Tensor");
   aten.impl("nonzero", TORCH_FN(nonzero));
-  aten.impl("nonzero.out", TORCH_FN(nonzero_out));
+  derive_out_form(aten, "nonzero.out");
   aten.impl("masked_select", TORCH_FN(masked_select));
-  aten.impl("masked_select.out", TORCH_FN(masked_select_out));
+  derive_out_form(aten, "masked_select.out");
   aten.impl("equal", TORCH_FN(equal));
   aten.impl("repeat_interleave.Tensor", TORCH_FN(repeat_interleave));
   aten.impl("bincount", TORCH_FN(bincount));
   aten.impl("unique_consecutive", TORCH_FN(unique_consecutive));
+  aten.impl("unique_dim_consecutive", TORCH_FN(unique_runs_along));
+  aten.impl("unique_dim", TORCH_FN(unique_along));
   aten.impl("_unique", TORCH_FN(unique));
   aten.impl("_unique2", TORCH_FN(unique_with_counts));
   aten.impl("multinomial", TORCH_FN(multinomial));
-  aten.impl("multinomial.out", TORCH_FN(multinomial_out));
+  derive_out_form(aten, "multinomial.out");
 }
 
 }  // namespace torch_tpu::device

@@ -1,4 +1,5 @@
 // Factories, which size their output before it is filled, and assertions.
+#include <ATen/ScalarOps.h>
 #include <ATen/native/RangeUtils.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/linspace.h>
@@ -8,6 +9,7 @@
 #include <torch/library.h>
 
 #include "device/bridge.h"
+#include "device/composing.h"
 #include "device/context.h"
 #include "device/registration.h"
 
@@ -20,6 +22,15 @@ at::Tensor& arange(const at::Scalar& start, const at::Scalar& end, const at::Sca
                            ? at::native::compute_arange_size<int64_t>(start, end, step)
                            : at::native::compute_arange_size<double>(start, end, step);
   if (out.numel() != size) at::native::resize_output(out, {size});
+  call_own("torch_tpu::arange_", {out, start, step});
+  return out;
+}
+
+at::Tensor& closed_range(const at::Scalar& start, const at::Scalar& end, const at::Scalar& step,
+                         at::Tensor& out) {
+  at::native::compute_arange_size<double>(start, end, step);  // checks the bounds
+  const auto size = static_cast<int64_t>((end.toDouble() - start.toDouble()) / step.toDouble()) + 1;
+  if (out.numel() != size) out.resize_({size});
   call_own("torch_tpu::arange_", {out, start, step});
   return out;
 }
@@ -53,7 +64,10 @@ at::Tensor& spaced(const at::Scalar& start, const at::Scalar& end, int64_t steps
                            : at::linspace(start, end, steps, host))
                          .view(out.sizes()));
   }
-  call_own("torch_tpu::linspace_", {out, start, end, base});
+  TORCH_CHECK(out.is_complex() || !(start.isComplex() || end.isComplex()),
+              "complex ends cannot be cast to ", out.scalar_type());
+  call_own("torch_tpu::linspace_",
+           {out, c10::scalar_to_tensor(start), c10::scalar_to_tensor(end), base});
   return out;
 }
 
@@ -88,17 +102,14 @@ void assert_nonzero(const at::Tensor& self) {
 
 }  // namespace
 
-void check_later(const at::Tensor& holds, std::string_view message) {
-  call_own("torch_tpu::check", {holds, message});
-}
-
 void register_factory_kernels(torch::Library& aten, torch::Library& own) {
   own.def("arange_(Tensor(a!) self, Scalar start, Scalar step) -> Tensor(a!)");
   own.def("randperm_(Tensor(a!) self, Generator? generator) -> Tensor(a!)");
   aten.impl("arange.start_out", TORCH_FN(arange));
+  aten.impl("range.out", TORCH_FN(closed_range));
   aten.impl("randperm.generator_out", TORCH_FN(randperm));
   own.def("eye_(Tensor(a!) self) -> Tensor(a!)");
-  own.def("linspace_(Tensor(a!) self, Scalar start, Scalar end, float? base) -> Tensor(a!)");
+  own.def("linspace_(Tensor(a!) self, Tensor start, Tensor end, float? base) -> Tensor(a!)");
   own.def("check(Tensor holds, str message) -> Tensor");
   aten.impl("eye.out", TORCH_FN(square_eye));
   aten.impl("eye.m_out", TORCH_FN(eye));

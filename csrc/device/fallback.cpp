@@ -73,19 +73,23 @@ bool cpu_has_kernel(const c10::OperatorHandle& op) {
 }  // namespace
 
 void run_on_cpu(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack) {
-  if (skip_while_inferring(op, *stack)) return;
+  if (!skip_while_inferring(op, *stack)) run_declined(op, stack, "");
+}
+
+void run_declined(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack,
+                  const std::string& reason) {
+  const std::string lack = reason.empty()
+                               ? " has no lowering"
+                               : str(" has no lowering for these arguments (", reason, ')');
   const std::string& name = op.schema().name();
   TORCH_CHECK_NOT_IMPLEMENTED(cpu_has_kernel(op), op.operator_name(),
                               " is implemented neither for the tpu device nor for the CPU");
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !tally().forbidden, op.operator_name(),
-      " has no lowering for these arguments on the tpu device, and TORCH_TPU_FALLBACK=error "
-      "forbids "
-      "running it on the CPU");
+  TORCH_CHECK_NOT_IMPLEMENTED(!tally().forbidden, op.operator_name(), lack,
+                              ", and TORCH_TPU_FALLBACK=error forbids running it on the CPU");
   if (count(name)) {
-    TORCH_WARN("torch_tpu: ", name,
-               " has no lowering for these arguments and runs on the CPU, which "
-               "waits for the device and splits the program. torch.tpu.stats() counts such calls.");
+    TORCH_WARN("torch_tpu: ", name, lack,
+               " and runs on the CPU, which waits for the device and splits the "
+               "program. torch.tpu.stats() counts such calls.");
   }
   lend_generator(op.schema(), std::span(*stack).last(op.schema().arguments().size()));
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);

@@ -15,6 +15,9 @@ struct IValue;
 namespace torch_tpu::device {
 
 void run_on_cpu(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack);
+/// The same for a call that its op's lowering has declined.
+void run_declined(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack,
+                  const std::string& reason);
 
 /// Calls the CPU's kernel on zeros of the arguments' types, and lets its error through. False if
 /// the CPU has no kernel to ask.

@@ -3,6 +3,8 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
 
+#include <array>
+
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/indices.h"
@@ -42,6 +44,24 @@ void take_dtype_from_out(const c10::FunctionSchema& schema, std::span<c10::IValu
   }
 }
 
+// The ops whose out= the CPU keeps apart from all their inputs.
+bool reads_anywhere(const std::string& name) {
+  constexpr std::array kNames{"aten::cat", "aten::gather", "aten::index_select", "aten::take"};
+  return std::ranges::find(kNames, name) != kNames.end();
+}
+
+// An output may be one of the inputs, unless they must be `apart`, and never only part of one.
+void check_overlap(const at::Tensor& output, Arguments arguments, bool apart) {
+  for (const c10::IValue& value : arguments) {
+    if (value.isTensorList()) check_overlap(output, value.toListRef(), apart);
+    if (!value.isTensor() || !value.toTensor().defined() || !value.toTensor().is_alias_of(output)) {
+      continue;
+    }
+    at::assert_no_partial_overlap(output, value.toTensor());
+    if (apart) at::assert_no_overlap(output, value.toTensor());
+  }
+}
+
 }  // namespace
 
 void Kernel::prepare_output(const at::Tensor& output, const Layout& layout,
@@ -50,9 +70,17 @@ void Kernel::prepare_output(const at::Tensor& output, const Layout& layout,
   if (output.scalar_type() != layout.dtype) {
     TORCH_CHECK(c10::canCast(layout.dtype, output.scalar_type()), "result type ", layout.dtype,
                 " can't be cast to the desired output type ", output.scalar_type());
-    TORCH_CHECK(pointwise || op_.schema().name() == "aten::cat",
-                "Expected out tensor to have dtype ", layout.dtype, ", but got ",
-                output.scalar_type(), " instead");
+    const std::string& name = op_.schema().name();
+    TORCH_CHECK(
+        name == "aten::cat" || (pointwise && name != "aten::complex" && name != "aten::polar"),
+        "Expected out tensor to have dtype ", layout.dtype, ", but got ", output.scalar_type(),
+        " instead");
+  }
+  // Filling an expanded tensor is allowed, since every write to a place is the same.
+  const bool fills = binding_->slots[0].param == ops::Param::Shape && binding_->random < 0;
+  if (!fills) {
+    at::assert_no_internal_overlap(output);
+    check_overlap(output, arguments, form_ == Form::Out && reads_anywhere(op_.schema().name()));
   }
   if (output.sizes() != c10::IntArrayRef(layout.sizes)) {
     const auto is_output = [&](const c10::IValue& value) {
@@ -64,18 +92,9 @@ void Kernel::prepare_output(const at::Tensor& output, const Layout& layout,
     at::native::resize_output(output, layout.sizes);
     output.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes, layout.strides);
   }
-  // Filling an expanded tensor is allowed, since every write to a place is the same.
-  const bool fills = binding_->slots[0].param == ops::Param::Shape && binding_->random < 0;
-  if (fills) return;
-  at::assert_no_internal_overlap(output);
-  for (const c10::IValue& value : arguments) {
-    if (value.isTensor() && value.toTensor().defined() && value.toTensor().is_alias_of(output)) {
-      at::assert_no_partial_overlap(output, value.toTensor());
-    }
-  }
 }
 
-bool Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
+void Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
   const Binding& binding = *binding_;
   const c10::FunctionSchema& schema = op_.schema();
   const size_t first = stack.size() - schema.arguments().size();
@@ -85,7 +104,10 @@ bool Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
 
   Call call(binding, arguments);
   const std::shared_ptr<const Signature> signature = signature_of(binding, call, arguments);
-  if (!signature->operation) return false;
+  if (!signature->operation) {
+    run_declined(op_, &stack, signature->refusal);
+    return;
+  }
   const ops::Operation& operation = *signature->operation;
   check_scalars(call, operation);
   if (!call.scalars.empty()) call.scalars[0].shared = shared;
@@ -121,13 +143,12 @@ bool Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
       stack.emplace_back(0);
     }
   }
-  return true;
 }
 
 void Kernel::run(torch::jit::Stack& stack, uint64_t shared) const {
   if (form_ == Form::Out && skip_while_inferring(op_, stack)) return;
   if (binding_->takes_indices && prepare_indices(op_, stack)) return;
-  if (!translated([&] { return record(stack, shared); })) run_on_cpu(op_, &stack);
+  translated([&] { record(stack, shared); });
 }
 
 }  // namespace torch_tpu::device

@@ -27,7 +27,7 @@ class Kernel final : public c10::OperatorKernel {
   Form form() const { return form_; }
 
  private:
-  bool record(torch::jit::Stack& stack, uint64_t shared) const;
+  void record(torch::jit::Stack& stack, uint64_t shared) const;
   void prepare_output(const at::Tensor& output, const Layout& layout, Arguments arguments) const;
 
   std::shared_ptr<const Binding> binding_;

@@ -11,6 +11,7 @@
 #include <torch/library.h>
 
 #include "device/bridge.h"
+#include "device/composing.h"
 #include "device/registration.h"
 
 namespace torch_tpu::device {
@@ -105,9 +106,8 @@ void register_lstm(torch::Library& aten, torch::Library& autograd, torch::Librar
       "Tensor, Tensor, Tensor, Tensor)");
   own.def(
       "lstm_backward(Tensor grad_hidden, Tensor grad_cell, Tensor grad_states, Tensor "
-      "first_hidden, "
-      "Tensor last_cell, Tensor states, Tensor cells, Tensor activations, Tensor weight, bool "
-      "reversed) -> (Tensor, Tensor, Tensor, Tensor)");
+      "first_hidden, Tensor last_cell, Tensor states, Tensor cells, Tensor activations, Tensor "
+      "weight, bool reversed) -> (Tensor, Tensor, Tensor, Tensor)");
   aten.impl("lstm.input", TORCH_FN(lstm));
   autograd.impl("lstm.input", TORCH_FN(lstm));
 }

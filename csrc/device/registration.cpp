@@ -1,8 +1,6 @@
 // Derives each lowering's in-place, out= and _foreach_ forms from the schemas.
 #include "device/registration.h"
 
-#include <torch/library.h>
-
 #include <algorithm>
 #include <map>
 
@@ -82,17 +80,11 @@ std::string foreach_name(const Kernel& kernel) {
   return "aten::_foreach_" + (name == "linalg_vector_norm" ? "norm" : name);
 }
 
-// Registrations last as long as their library, and these must outlive every tensor.
+}  // namespace
+
 torch::Library& library(torch::Library::Kind kind, const char* name,
                         std::optional<c10::DispatchKey> key) {
   return *new torch::Library(kind, name, key, __FILE__, __LINE__);
-}
-
-}  // namespace
-
-torch::jit::Stack call_own(const char* name, torch::jit::Stack arguments) {
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
-  return arguments;
 }
 
 std::vector<std::string> unused_lowerings() {
@@ -110,12 +102,19 @@ void register_kernels() {
   torch::Library& own = library(torch::Library::DEF, "torch_tpu", std::nullopt);
   library(torch::Library::IMPL, "_", kKey)
       .fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
-  register_storage_kernels(aten);
-  register_copy_kernels(aten);
-  register_factory_kernels(aten, own);
-  register_counting_kernels(aten);
   register_attention_kernels(aten);
-  register_lu_kernels(aten);
+  register_autocast();
+  register_copy_kernels(aten);
+  register_counting_kernels(aten, own);
+  register_ctc_kernels(aten, own);
+  register_derived_kernels(aten);
+  register_factory_kernels(aten, own);
+  register_histogram_kernels(aten);
+  register_optimizer_kernels(aten, own);
+  register_refusals(aten);
+  register_segment_kernels(aten);
+  register_solver_kernels(aten, own);
+  register_storage_kernels(aten);
   register_lstm(aten, library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1),
                 own);
 

@@ -1,14 +1,12 @@
 #include "device/signature.h"
 
-#include <ATen/ExpandUtils.h>
-#include <ATen/TensorIterator.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/native/TypeProperties.h>
-#include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
-#include <c10/util/strides.h>
 
 #include "base/memo.h"
 #include "device/fallback.h"
+#include "device/strides.h"
 #include "graph/runtime.h"
 
 namespace torch_tpu::device {
@@ -27,15 +25,7 @@ std::vector<Layout> structured_layouts(const c10::OperatorHandle& op, Arguments 
   return layouts;
 }
 
-std::vector<at::Tensor> tensors_in(Arguments arguments) {
-  std::vector<at::Tensor> tensors;
-  for (const c10::IValue& value : arguments) {
-    if (value.isTensor() && value.toTensor().defined()) tensors.push_back(value.toTensor());
-  }
-  return tensors;
-}
-
-hlo::DType common_dtype(const Binding& binding, Arguments arguments) {
+void describe_promotion(const Binding& binding, Arguments arguments, ops::Operation& operation) {
   at::native::ResultTypeState state;
   bool any = false;
   for (size_t i = 0; i < binding.slots.size(); ++i) {
@@ -43,45 +33,14 @@ hlo::DType common_dtype(const Binding& binding, Arguments arguments) {
     if (binding.slots[i].param != ops::Param::Operand) continue;
     if (value.isTensor() && value.toTensor().defined()) {
       state = at::native::update_result_type_state(value.toTensor(), state);
+      operation.has_boolean_operand |= value.toTensor().scalar_type() == at::kBool;
       any = true;
     } else if (value.isScalar() && binding.slots[i].promotes) {
       state = at::native::update_result_type_state(value.toScalar(), state);
+      operation.has_boolean_operand |= value.isBool();
     }
   }
-  return any ? to_dtype(at::native::result_type(state)) : hlo::DType::F32;
-}
-
-c10::DimVector strides_for(ops::Strides rule, c10::IntArrayRef sizes,
-                           const std::vector<at::Tensor>& inputs) {
-  const auto same_rank = [&](const at::Tensor& input) { return input.dim() == std::ssize(sizes); };
-  if (rule == ops::Strides::Pointwise) {
-    const at::Tensor allocated;
-    at::TensorIteratorConfig config;
-    config.check_all_same_dtype(false).check_all_same_device(false).add_output(allocated);
-    config.declare_static_dtype_and_device(at::kByte,
-                                           std::ranges::find_if(inputs, on_device)->device());
-    for (const at::Tensor& input : inputs) config.add_const_input(input);
-    return c10::DimVector(config.build().output().strides());
-  }
-  if (rule == ops::Strides::LikeFirst && same_rank(inputs[0])) {
-    return c10::DimVector(at::infer_dense_strides(sizes, inputs[0].strides()));
-  }
-  if (rule == ops::Strides::Channels) {
-    for (const at::Tensor& input : inputs) {
-      const at::MemoryFormat format = input.suggest_memory_format();
-      if (same_rank(input) && format != at::MemoryFormat::Contiguous) {
-        return c10::DimVector(at::empty(sizes, input.options(), format).strides());
-      }
-    }
-  }
-  if (rule == ops::Strides::Columns && std::ssize(sizes) >= std::max<int64_t>(inputs[0].dim(), 2)) {
-    c10::DimVector swapped(sizes);
-    std::swap(swapped.end()[-1], swapped.end()[-2]);
-    c10::DimVector strides = c10::contiguous_strides(swapped);
-    std::swap(strides.end()[-1], strides.end()[-2]);
-    return strides;
-  }
-  return c10::contiguous_strides(sizes);
+  if (any) operation.common = to_dtype(at::native::result_type(state));
 }
 
 void hint_at_precision(const Binding& binding, const Call& call, const ops::Operation& operation) {
@@ -95,9 +54,8 @@ void hint_at_precision(const Binding& binding, const Call& call, const ops::Oper
   if (level == hlo::Precision::Highest) {
     TORCH_WARN_ONCE(
         "torch_tpu: at PyTorch's default precision, a float32 matmul or convolution takes a TPU "
-        "six "
-        "bfloat16 passes. torch.set_float32_matmul_precision('high') takes three, and 'medium' "
-        "one.");
+        "six bfloat16 passes. torch.set_float32_matmul_precision('high') takes three, and "
+        "'medium' one.");
   }
 }
 
@@ -115,21 +73,22 @@ Signature infer(const Binding& binding, Arguments arguments) {
     operation->expected.push_back(
         {to_dtype(layout.dtype), {layout.sizes.begin(), layout.sizes.end()}});
   }
-  operation->common = common_dtype(binding, arguments);
+  describe_promotion(binding, arguments, *operation);
   try {
     operation->complete(graph::Runtime::get().target());
   } catch (const Error& error) {
     // Only the CPU knows whether this is the user's mistake, and PyTorch's words for it.
-    if (cpu_accepts(binding.op, arguments)) return {};
+    if (cpu_accepts(binding.op, arguments)) return {.refusal = error.what()};
     throw Error(error.kind(), str(operation->name, ": ", error.what()));
   }
 
-  if (!binding.structured) {
-    const std::vector<at::Tensor> inputs = tensors_in(arguments);
+  // A few of the CPU's kernels choose other strides than their shape functions do.
+  if (!binding.structured || binding.lowering.strides == ops::Strides::Channels) {
+    signature.results.clear();
     for (size_t i = 0; i + operation->updated.size() < operation->results.size(); ++i) {
       const hlo::Type& type = operation->results[i];
       signature.results.emplace_back(type.dims,
-                                     strides_for(binding.lowering.strides, type.dims, inputs),
+                                     strides_for(binding.lowering.strides, type.dims, arguments),
                                      to_scalar_type(type.dtype));
     }
   }

@@ -11,6 +11,7 @@ namespace torch_tpu::device {
 struct Signature {
   /// Null if the lowering declines these arguments and the CPU accepts them.
   std::shared_ptr<const ops::Operation> operation;
+  std::string refusal;          // then, why
   std::vector<Layout> results;  // of the returned tensors that are present
 };
 

@@ -40,8 +40,8 @@ std::string environment(const char* name) {
 }  // namespace
 
 std::string tpu_compile_options(size_t arguments) {
-  return pjrt::compile_options(
-      kCommonOptions, static_cast<int64_t>(arguments) > ops::kTpuTarget.most_untupled_arguments);
+  constexpr size_t kMostUntupledArguments = 2000;
+  return pjrt::compile_options(kCommonOptions, arguments > kMostUntupledArguments);
 }
 
 Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
@@ -53,7 +53,9 @@ Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
       str(client.plugin().build(), '\n', client.platform_version(), '\n',
           client.device_kind(client.devices()[0]), '\n', processor_features(), '\n', options_, '\n',
           environment("XLA_FLAGS"), '\n', environment("LIBTPU_INIT_ARGS"), '\n');
+  if (on_tpu_) target_ = ops::tpu_target(client.device_kind(client.devices()[0]));
   if (!settings.rehearsal_topology.empty()) {
+    target_ = ops::tpu_target(settings.rehearsal_topology);
     const pjrt::Plugin& libtpu = pjrt::Plugin::load(settings.rehearsal_plugin);
     rehearsal_.emplace(libtpu, settings.rehearsal_topology);
     // An entry then also says that this libtpu accepted the program for this chip.

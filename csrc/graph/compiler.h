@@ -19,9 +19,7 @@ class Compiler {
   Compiler(const pjrt::Client& client, const Settings& settings);
 
   /// What programs are lowered for. In a rehearsal that is the TPU, whatever runs them.
-  const ops::Target& target() const {
-    return on_tpu_ || rehearsal_ ? ops::kTpuTarget : ops::kGenericTarget;
-  }
+  const ops::Target& target() const { return target_; }
 
   pjrt::LoadedExecutable compile(const std::string& text, size_t arguments) const;
 
@@ -34,6 +32,7 @@ class Compiler {
 
   const pjrt::Client& client_;
   bool on_tpu_;
+  ops::Target target_;
   std::string options_;
   std::string dump_dir_;
   std::optional<pjrt::Topology> rehearsal_;

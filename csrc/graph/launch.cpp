@@ -47,8 +47,8 @@ void check_memory(const Program& program, const Device& device) {
 void compile(Lock& lock, bool unlock, const Cut& cut, const Device& device) {
   const Runtime& runtime = Runtime::get();
   const Digest digest = cut.digests.back();
-  if (Simulation::current() != nullptr) {
-    programs().insert(digest, std::make_shared<Program>(cut, ops::kTpuTarget));
+  if (const Simulation* simulation = Simulation::current()) {
+    programs().insert(digest, std::make_shared<Program>(cut, simulation->target()));
     return;
   }
   const auto program = std::make_shared<Program>(cut, runtime.target());

@@ -69,6 +69,16 @@ void check_fits(Device& device, const View& view) {
                                     device.memory_bytes);
 }
 
+void note_initial_state(std::span<const View> operands, std::span<const View> results) {
+  for (const View& result : results) {
+    Array* updated = result.storage->value();
+    if (updated != nullptr &&
+        std::ranges::find(operands, result.storage, &View::storage) != operands.end()) {
+      updated->initial_state = updated->fresh;
+    }
+  }
+}
+
 // Makes the cuts that are due, has `add_nodes` record a call, and launches it if the mode says so.
 void call(uint64_t signature, std::span<const View> operands, std::span<const View> results,
           const Origin& origin, const auto& add_nodes) {
@@ -128,11 +138,7 @@ void record(const std::shared_ptr<const ops::Operation>& operation, std::span<co
   call(operation->digest.high, operands, results, origin, [&](const Recording& recording) {
     ArrayRefs values;
     for (const View& view : operands) values.push_back(recording.read(view));
-    if (!origin.taped && !origin.in_backward() && !operands.empty() &&
-        operands[0].storage == results[0].storage) {
-      Array* updated = operands[0].storage->value();
-      if (updated != nullptr) updated->initial_state = updated->fresh;
-    }
+    if (!origin.taped && !origin.in_backward()) note_initial_state(operands, results);
     ArrayRefs computed;
     for (Array* result : recording.add(operation, values, scalars).results) {
       computed.push_back(ArrayRef(result));

@@ -22,10 +22,11 @@ const std::shared_ptr<const Error>& phantom_error() {
 
 Simulation* Simulation::current() { return running.load(std::memory_order_relaxed); }
 
-void Simulation::begin() {
+void Simulation::begin(const ops::Target& target) {
   static uint64_t begun = 0;
   require(current() == nullptr, "torch_tpu.estimate is already running");
   auto simulation = std::make_unique<Simulation>();
+  simulation->target_ = target;
   simulation->number_ = ++begun;
   simulation->last_real_storage_ = Storage::last_id();
   simulation->valueless_before_ = stats().valueless_bytes;

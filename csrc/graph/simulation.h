@@ -32,7 +32,7 @@ class Simulation {
 
   /// Null outside a simulation.
   static Simulation* current();
-  static void begin();
+  static void begin(const ops::Target& target);
   static void end();
 
   /// Tells one simulation's traces from another's, and from the real ones, which have 0.
@@ -44,6 +44,7 @@ class Simulation {
   /// The real value of a storage, if it still has that and it is computed.
   ArrayRef real_value(Storage& storage) const;
 
+  const ops::Target& target() const { return target_; }
   ProgramCache& programs() { return programs_; }
   void launch(std::shared_ptr<const Program> program, const Cut& cut);
   void note_placeholder(const hlo::Type& type) { log_.placeholders.push_back(type); }
@@ -60,6 +61,7 @@ class Simulation {
     bool unchanged = false;
   };
 
+  ops::Target target_;
   uint64_t number_ = 0;
   uint64_t last_real_storage_ = 0;
   int64_t valueless_before_ = 0;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "hlo/attributes.h"
 #include "hlo/ops.h"
@@ -189,7 +190,10 @@ Value abs(Value x) {
 
 Value chlo(std::string_view op, const Values& operands) {
   for (Value operand : operands) check_same_dtype(op, operands[0], operand);
-  check_dtype(op, operands[0].dtype(), kFloat);
+  constexpr std::array kTakeComplex{"chlo.acos", "chlo.acosh", "chlo.asin", "chlo.asinh",
+                                    "chlo.atan", "chlo.atanh", "chlo.cosh", "chlo.sinh"};
+  const bool takes_complex = std::ranges::find(kTakeComplex, op) != kTakeComplex.end();
+  check_dtype(op, operands[0].dtype(), takes_complex ? kInexact : kFloat);
   return elementwise(op, operands, operands[0].dtype());
 }
 

@@ -14,7 +14,7 @@ POINTWISE("relu", Exact, [](Op& op, Value x) {
   const Value y = maximum(x, 0);
   // Between two linear layers, every use of the result, gradients included, can take it rounded.
   // Storing it so halves its traffic.
-  if (annotated(x, kOnePassMatmul)) {
+  if (op.target().is_short_of_bandwidth && annotated(x, kOnePassMatmul)) {
     const Value stored = optimization_barrier({convert(y, DType::BF16)})[0];
     x.builder().annotate(y, kRounded, {convert(stored, y.dtype())});
   } else if (op.target().has_matrix_unit && x.rank() > 3) {
@@ -92,8 +92,10 @@ POINTWISE("softplus_backward", Widened, [](Value grad, Value x, Value beta, Valu
   return select(x * beta > limit, grad, grad * logistic(x * beta));
 });
 
-POINTWISE("hardtanh", Exact,
-          [](Value x, Value low, Value high) { return clamp(low, real_float(x), high); });
+POINTWISE("hardtanh", Exact, [](Value x, Operand low, Operand high) {
+  accept_only(is_float(x.dtype()) || is_signed(x.dtype()), "not implemented for ", x.dtype());
+  return clamp(low.to(x.dtype()), x, high.to(x.dtype()));
+});
 POINTWISE("hardtanh_backward", Widened, [](Value grad, Value x, Value low, Value high) {
   return select((x <= low) | (x >= high), 0, grad);
 });

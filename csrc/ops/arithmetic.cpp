@@ -7,13 +7,19 @@ namespace torch_tpu::ops {
 namespace {
 
 POINTWISE("add.Tensor add.Scalar", Widened, [](Value a, Value b, Factor k) { return a + k * b; });
-POINTWISE("sub.Tensor sub.Scalar", Widened, [](Value a, Value b, Factor k) { return a - k * b; });
-POINTWISE("rsub.Tensor rsub.Scalar", Widened, [](Value a, Value b, Factor k) { return b - k * a; });
 POINTWISE("mul.Tensor mul.Scalar", Widened, [](Value a, Value b) { return a * b; });
 POINTWISE("div.Tensor div.Scalar", Float, [](Value a, Value b) { return a / b; });
 POINTWISE("addcmul", Widened, [](Value x, Value a, Value b, Factor k) { return x + k * a * b; });
 POINTWISE("addcdiv", Widened, [](Value x, Value a, Value b, Factor k) { return x + k * a / b; });
 POINTWISE("atan2", Float, [](Value y, Value x) { return atan2(y, x); });
+
+Value subtract(Op& op, Value a, Value b, Factor k) {
+  accept_only(!op.operation().has_boolean_operand, "subtraction of a bool is not supported");
+  return a - k * b;
+}
+POINTWISE("sub.Tensor sub.Scalar", Widened, subtract);
+POINTWISE("rsub.Tensor rsub.Scalar", Widened,
+          [](Op& op, Value a, Value b, Factor k) { return subtract(op, b, a, k); });
 
 POINTWISE("lerp.Scalar lerp.Tensor", Widened, [](Value from, Value to, Value weight) {
   accept_only(is_inexact(from.dtype()), "expected floats");
@@ -60,8 +66,7 @@ Value divide(Op& op, Value a, Value b, std::optional<std::string_view> rounding)
   // The barrier keeps XLA from multiplying by a reciprocal, which would make 41 / 41 less than 1.
   const Value divisor =
       optimization_barrier({broadcast_to(b, broadcast_shapes(a.dims(), b.dims()))})[0];
-  const Value quotient = widen(convert(a / divisor, op.result().dtype));
-  return select(quotient < 0, ceil(quotient), floor(quotient));
+  return trunc(widen(convert(a / divisor, op.result().dtype)));
 }
 POINTWISE("div.Tensor_mode", Widened, divide);
 
@@ -69,28 +74,27 @@ Value integer_power(Value base, Value exponent) {
   // By squaring. XLA's own power looks at only the low bits of an integer exponent.
   const int64_t width = 8 * byte_size(base.dtype());
   const Dims dims = broadcast_shapes(base.dims(), exponent.dims());
-  const Values last = while_loop(
-      {constant(base.builder(), DType::I32, 0), full(base.builder(), {base.dtype(), dims}, 1),
-       broadcast_to(base, dims), broadcast_to(exponent, dims)},
-      [&](const Values& s) { return s[0] < width; },
-      [](const Values& s) {
-        return Values{s[0] + 1, select(ne(s[3] & 1, 0), s[1] * s[2], s[1]), s[2] * s[2],
-                      shift_right_logical(s[3], 1)};
-      });
-  if (is_unsigned(base.dtype())) return last[1];
-  return select((exponent < 0) & ne(abs(base), 1), 0, last[1]);
+  const Values start{full(base.builder(), {base.dtype(), dims}, 1), broadcast_to(base, dims),
+                     broadcast_to(exponent, dims)};
+  const Value result = for_loop(width, start, [](Value, const Values& s) {
+    return Values{select(ne(s[2] & 1, 0), s[0] * s[1], s[0]), s[1] * s[1],
+                  shift_right_logical(s[2], 1)};
+  })[0];
+  if (is_unsigned(base.dtype())) return result;
+  return select((exponent < 0) & ne(abs(base), 1), 0, result);
 }
 
 Value pow(Value base, Value exponent) {
   if (is_integer(base.dtype())) return integer_power(base, exponent);
-  accept_floats(base.dtype());
+  if (is_complex(base.dtype())) return exp(exponent * log(base));
   return power(base, exponent);
 }
 POINTWISE("pow.Tensor_Tensor pow.Scalar", Widened, pow);
 
 POINTWISE("pow.Tensor_Scalar", Widened, [](Value x, Number exponent) {
-  accept_only(exponent.imag == 0, "a complex exponent");
   const double n = exponent.real;
+  if (exponent.imag != 0)
+    return pow(x, complex(scalar_like(real(x), n), scalar_like(real(x), exponent.imag)));
   if (n == 0) return full_like(x, 1);
   if (n == 1) return x;
   if (n == 2) return x * x;
@@ -121,7 +125,7 @@ POINTWISE("nextafter", Exact, [](Value x, Value towards) {
   return chlo("chlo.next_after", {broadcast_to(x, dims), broadcast_to(towards, dims)});
 });
 
-POINTWISE("logaddexp", Widened, [](Value a, Value b) { return log_add_exp(real_float(a), b); });
+POINTWISE("logaddexp", Widened, [](Value a, Value b) { return log_add_exp(a, b); });
 POINTWISE("logaddexp2", Widened, [](Value a, Value b) {
   return maximum(real_float(a), b) +
          log1p(power(2, -abs(select(eq(a, b), 0, a - b)))) * std::numbers::log2e;

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/common.h"
+#include "ops/draws.h"
 
 namespace torch_tpu::ops {
 namespace {

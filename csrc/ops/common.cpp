@@ -61,6 +61,11 @@ Value sign_bit(Value x) {
 }
 
 Value log_add_exp(Value a, Value b) {
+  if (is_complex(a.dtype())) {
+    const Value larger = select(real(a) >= real(b), a, b);
+    const Value smaller = select(real(a) >= real(b), b, a);
+    return select(eq(real(smaller), -kInfinity), larger, larger + log1p(exp(smaller - larger)));
+  }
   // Equal infinities have no difference.
   return maximum(a, b) + log1p(exp(-abs(select(eq(a, b), 0, a - b))));
 }
@@ -134,7 +139,7 @@ Value checked_index(Op& op, Value index, int64_t size, bool allow_negative) {
   require(index.dtype() == DType::I64 || index.dtype() == DType::I32,
           "expected indices of dtype Long or Int, but got ", index.dtype());
   if (index_type(size) == DType::I64) index = convert(index, DType::I64);
-  op.check((index >= (allow_negative ? -size : 0)) & (index < size), Error::Kind::Index,
+  op.check((index >= (allow_negative ? -size : 0)) & (index < size), Error::Kind::Bounds,
            str("index out of range for a dimension of size ", size));
   index = convert(index, index_type(size));
   return allow_negative ? select(index < 0, index + size, index) : index;

@@ -37,6 +37,7 @@ inline Value replace(Value /*old*/, Value update) { return update; }
 inline Value flatten(Value x) { return reshape(x, {x.numel()}); }
 /// `x` with its axis `from` at `to`, and the others in their order.
 Value move_axis(Value x, int64_t from, int64_t to);
+inline Value trunc(Value x) { return select(x < 0, ceil(x), floor(x)); }
 Value sign_bit(Value x);
 Value log_add_exp(Value a, Value b);
 
@@ -85,10 +86,6 @@ Value as_coordinates(Value index);
 
 /// The precision that a product of `dtype` gets when the user asks for `float32` for float32.
 Precision precision_for(DType dtype, Precision float32);
-
-/// Uniform in [0, 1): float64 if `type` is, and otherwise float32. A draw depends only on the key
-/// and the element's position.
-Value uniform(const Random& key, const Type& type);
 
 /// Gives up on these arguments. The CPU then serves them, or raises PyTorch's own error.
 template <typename... Parts>

@@ -31,8 +31,7 @@ LOWER("torch_tpu::eye_", [](Op& op, const Type& self) {
 // With a base, its powers. Each half counts from its own end, so that both ends are exact.
 LOWER("torch_tpu::linspace_",
       [](Op& op, const Type& self, Operand start, Operand end, std::optional<double> base) {
-        accept_only(is_inexact(self.dtype) && !(base && is_complex(self.dtype)),
-                    "not implemented for ", self.dtype);
+        accept_only(is_inexact(self.dtype), "not implemented for ", self.dtype);
         const DType dtype = widened(self.dtype);
         const int64_t last = std::max<int64_t>(self.numel() - 1, 1);
         const Value i = iota(op.builder(), {index_type(last), {self.numel()}}, 0);

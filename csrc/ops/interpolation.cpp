@@ -2,13 +2,23 @@
 // host, where rounding cannot move a sample to another pixel than the CPU's kernel picks.
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "ops/common.h"
 
 namespace torch_tpu::ops {
 namespace {
 
-enum class Filter : uint8_t { Nearest, NearestExact, Linear, Cubic, SmoothLinear, SmoothCubic };
+// The last three are antialiased, and reach one, two and three pixels to each side.
+enum class Filter : uint8_t {
+  Nearest,
+  NearestExact,
+  Linear,
+  Cubic,
+  SmoothLinear,
+  SmoothCubic,
+  Lanczos
+};
 
 using Scale = std::optional<double>;
 
@@ -17,6 +27,15 @@ double cubic(double distance, double a) {
   const double d = std::abs(distance);
   if (d <= 1) return (((a + 2) * d - (a + 3)) * d * d) + 1;
   return d < 2 ? (((d - 5) * d + 8) * d - 4) * a : 0;
+}
+
+double smooth_weight(Filter filter, double distance) {
+  if (filter == Filter::SmoothLinear) return std::max(1 - std::abs(distance), 0.0);
+  if (filter == Filter::SmoothCubic) return cubic(distance, -0.5);
+  const auto sinc = [](double x) {
+    return x == 0 ? 1 : std::sin(std::numbers::pi * x) / (std::numbers::pi * x);
+  };
+  return std::abs(distance) < 3 ? sinc(distance) * sinc(distance / 3) : 0;
 }
 
 // For each output along one axis, the same number of inputs, and their weights.
@@ -78,7 +97,7 @@ class Taps {
       } else if (filter == Filter::Cubic) {
         add_cubic(source);
       } else {
-        add_smooth(centre, std::max<double>(step, 1), filter == Filter::SmoothCubic);
+        add_smooth(centre, std::max<double>(step, 1), filter);
       }
     }
   }
@@ -110,17 +129,16 @@ class Taps {
   }
 
   // Antialiased: when shrinking, the filter is stretched over all that an output covers.
-  void add_smooth(double centre, double stretch, bool is_cubic) {
+  void add_smooth(double centre, double stretch, Filter filter) {
     ragged_ = true;
-    const double reach = (is_cubic ? 2 : 1) * stretch;
+    const double reach = (static_cast<int>(filter) - static_cast<int>(Filter::Cubic)) * stretch;
     const double first = std::max(std::trunc(centre - reach + 0.5), 0.0);
     const auto width = (2 * static_cast<int64_t>(std::ceil(reach))) + 1;
     double total = 0;
     for (int64_t k = 0; k < width; ++k) {
       const double pixel = first + static_cast<double>(k);
       const double distance = (pixel + 0.5 - centre) / stretch;
-      const double weight =
-          is_cubic ? cubic(distance, -0.5) : std::max(1 - std::abs(distance), 0.0);
+      const double weight = smooth_weight(filter, distance);
       add(pixel, pixel < static_cast<double>(inputs_) ? weight : 0);
       total += weights_.back();
     }
@@ -226,6 +244,7 @@ TORCH_TPU_AT_LOAD = define_resize<Filter::Linear, Scale, Scale, Scale>("upsample
 TORCH_TPU_AT_LOAD = define_resize<Filter::Cubic, Scale, Scale>("upsample_bicubic2d");
 TORCH_TPU_AT_LOAD = define_resize<Filter::SmoothLinear, Scale, Scale>("_upsample_bilinear2d_aa");
 TORCH_TPU_AT_LOAD = define_resize<Filter::SmoothCubic, Scale, Scale>("_upsample_bicubic2d_aa");
+TORCH_TPU_AT_LOAD = define_resize<Filter::Lanczos, Scale, Scale>("_upsample_lanczos2d_aa");
 
 }  // namespace
 }  // namespace torch_tpu::ops

@@ -1,5 +1,6 @@
 // Cholesky, LU and QR factorisations, and what follows from them. Matrices are the last two axes.
 #include <algorithm>
+#include <numbers>
 
 #include "ops/matrix.h"
 
@@ -15,7 +16,7 @@ Value first_failure(Value bad) {
 }
 
 Value checked(const Op& op, Value info, bool check, std::string_view message) {
-  if (check) op.check(eq(info, 0), Error::Kind::Runtime, message);
+  if (check) op.check(eq(info, 0), Error::Kind::LinAlg, message);
   return info;
 }
 
@@ -48,7 +49,7 @@ LOWER(
     "cholesky",
     [](Op& op, Value a, bool upper) {
       const Value factor = lower_part(cholesky(upper ? adjoint(matrices(a)) : matrices(a)));
-      op.check(real(diagonal(factor)) > 0, Error::Kind::Runtime,
+      op.check(real(diagonal(factor)) > 0, Error::Kind::LinAlg,
                "the input is not positive-definite");
       return upper ? adjoint(factor) : factor;
     },
@@ -62,7 +63,7 @@ LOWER("_cholesky_solve_helper", cholesky_solve, Strides::Columns);
 LOWER(
     "cholesky_inverse",
     [](Op& op, Value factor, bool upper) {
-      op.check(ne(diagonal(matrices(factor)), 0), Error::Kind::Runtime,
+      op.check(ne(diagonal(matrices(factor)), 0), Error::Kind::LinAlg,
                "the input matrix is singular");
       return cholesky_solve(identity_like(factor), factor, upper);
     },
@@ -217,6 +218,39 @@ LOWER("linalg_qr", [](Op& op, Value a, std::string_view mode) {
                       ? full(op.builder(), op.result(0), 0)
                       : householder_product(corner(packed[0], a.size(-2), shared), packed[1]);
   return Values{q, upper_part(corner(packed[0], shared, a.size(-1)))};
+});
+
+// ---- Functions of matrices
+
+LOWER("torch_tpu::matrix_product", [](Value a, Value b) {
+  const Dims batch = broadcast_shapes(batch_of(matrices(a)), batch_of(matrices(b)));
+  const auto whole = [&](Value x) {
+    return broadcast_to(x, concat(batch, {x.size(-2), x.size(-1)}));
+  };
+  a = whole(a);
+  return matrix_product(a, whole(b));
+});
+
+// Taylor's series of the matrix, halved until its norm is at most 2, and then squared as often.
+LOWER("linalg_matrix_exp", [](Value input) {
+  require(input.rank() >= 2 && input.size(-1) == input.size(-2), "expected square matrices");
+  const Value a = matrices(widen(input));
+  if (a.size(-1) <= 1) return convert(exp(a), input.dtype());
+  const Dims axes{a.rank() - 2, a.rank() - 1};
+  const Value norm = unreduce(reduce_max(reduce_sum(abs(a), {axes[0]}), {axes[0]}), a, axes);
+  const Value finite = norm < kInfinity;
+  const Value halvings = select(finite & (norm > 2), ceil(log(norm / 2) * std::numbers::log2e), 0);
+  const Value small = a * convert(power(0.5, halvings), a.dtype());
+  const int terms = real_type(a.dtype()) == DType::F64 ? 25 : 16;
+  const Value series = for_loop(terms, {identity_like(a)}, [&](Value i, const Values& s) {
+    return Values{identity_like(a) + matrix_product(small, s[0]) / convert(terms - i, a.dtype())};
+  })[0];
+  const Value counts = convert(halvings, DType::I32);
+  const Value y =
+      for_loop(reduce_max(counts, range(a.rank())), {series}, [&](Value i, const Values& s) {
+        return Values{select(i < counts, matrix_product(s[0], s[0]), s[0])};
+      })[0];
+  return convert(select(finite, y, kNan), input.dtype());
 });
 
 }  // namespace

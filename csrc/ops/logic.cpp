@@ -47,7 +47,11 @@ POINTWISE("where.self", Exact, [](Operand condition, Value a, Value b) {
   return select(condition.to(DType::Bool), a, b);
 });
 
-Value masked_fill(Value x, Value mask, Operand fill) {
+Value masked_fill(Op& op, Value x, Value mask, Operand fill) {
+  if (!fill.is_number() && !is_complex(x.dtype()) && is_complex(fill.tensor().dtype())) {
+    op.check(eq(imag(fill.tensor()), 0), Error::Kind::Runtime,
+             str("value cannot be converted to type ", x.dtype()));
+  }
   require(fill.is_number() || fill.tensor().rank() == 0, "expected a 0-dimensional value");
   return select(mask, fill.to(x.dtype()), x);
 }

@@ -1,18 +1,8 @@
 // Losses and their gradients.
-#include "ops/common.h"
+#include "ops/loss.h"
 
 namespace torch_tpu::ops {
 namespace {
-
-// at::Reduction
-constexpr int64_t kNone = 0;
-constexpr int64_t kMean = 1;
-
-Value reduced(Value losses, int64_t reduction) {
-  if (reduction == kNone) return losses;
-  const Dims axes = range(losses.rank());
-  return reduction == kMean ? mean(losses, axes) : reduce_sum(losses, axes);
-}
 
 Value difference(Value x, Value target, DType dtype) {
   accept_floats(dtype);
@@ -66,67 +56,26 @@ Value weighted(Value x, const std::optional<Value>& weight) {
   return weight ? x * broadcast_to(convert(*weight, x.dtype()), x.dims()) : x;
 }
 
-LOWER("binary_cross_entropy",
-      [](Op& op, Value x, Value target, std::optional<Value> weight, int64_t reduction) {
-        require(real_float(x).type() == target.type(), "the input and the target differ in type");
-        const Value p = widen(x);
-        const Value y = widen(target);
-        op.check((p >= 0) & (p <= 1), Error::Kind::Runtime,
-                 "all elements of input should be between 0 and 1");
-        op.check((y >= 0) & (y <= 1), Error::Kind::Runtime,
-                 "all elements of target should be between 0 and 1");
-        const Value losses = (y - 1) * maximum(log1p(-p), -100) - y * maximum(log(p), -100);
-        return convert(reduced(weighted(losses, weight), reduction), x.dtype());
-      });
+LOWER(
+    "binary_cross_entropy",
+    [](Op& op, Value x, Value target, std::optional<Value> weight, int64_t reduction) {
+      require(real_float(x).type() == target.type(), "the input and the target differ in type");
+      const Value p = widen(x);
+      const Value y = widen(target);
+      op.check((p >= 0) & (p <= 1), Error::Kind::Runtime,
+               "all elements of input should be between 0 and 1");
+      op.check((y >= 0) & (y <= 1), Error::Kind::Runtime,
+               "all elements of target should be between 0 and 1");
+      const Value losses = (y - 1) * maximum(log1p(-p), -100) - y * maximum(log(p), -100);
+      return convert(reduced(weighted(losses, weight), reduction), x.dtype());
+    },
+    Strides::LikeFirst);
 LOWER("binary_cross_entropy_backward", [](Value grad, Value x, Value target,
                                           std::optional<Value> weight, int64_t reduction) {
   const Value p = widen(x);
   return through_reduction(
       grad, weighted((p - widen(target)) / maximum((1 - p) * p, 1e-12), weight), x, reduction);
 });
-
-// The hinge of each class against the label's: [sample, class].
-struct Margins {
-  Margins(Op& op, Value input, Value target, int64_t order, double margin,
-          const std::optional<Value>& weight) {
-    require(input.rank() <= 2 && (order == 1 || order == 2) && target.dtype() == DType::I64 &&
-                target.rank() <= 1,
-            "bad arguments");
-    const int64_t classes = at_least_1d(real_float(input)).size(-1);
-    require(classes > 0 && (!weight || weight->type() == Type{input.dtype(), {classes}}),
-            "expected one weight a class");
-    const Value x = reshape(widen(input), {target.numel(), classes});
-    op.check((target >= 0) & (target < classes), Error::Kind::Runtime, "target out of range");
-    chosen = eq(along(convert(target, DType::I32), x, 0), iota_like(x, 1));
-    const auto own = [&](Value values) {
-      return unreduce(reduce_sum(select(chosen, values, 0), {1}), x, {1});
-    };
-    const Value hinge = margin - own(x) + x;
-    const Value scale = (weight ? own(along(widen(*weight), x, 1)) : full_like(x, 1)) / classes;
-    const Value counted = (hinge > 0) & ~chosen;
-    losses = select(counted, scale * (order == 1 ? hinge : hinge * hinge), 0);
-    slopes = select(counted, order == 1 ? scale : 2 * scale * hinge, 0);
-  }
-
-  Value chosen, losses, slopes;
-};
-
-LOWER("multi_margin_loss", [](Op& op, Value x, Value target, int64_t order, double margin,
-                              std::optional<Value> weight, int64_t reduction) {
-  const Value losses = reduce_sum(Margins(op, x, target, order, margin, weight).losses, {1});
-  return convert(reduced(reshape(losses, target.dims()), reduction), x.dtype());
-});
-
-LOWER("multi_margin_loss_backward",
-      [](Op& op, Value grad, Value x, Value target, int64_t order, double margin,
-         std::optional<Value> weight, int64_t reduction) {
-        const Margins margins(op, x, target, order, margin, weight);
-        const Value slopes =
-            select(margins.chosen, -unreduce(reduce_sum(margins.slopes, {1}), margins.slopes, {1}),
-                   margins.slopes);
-        const Value scale = widen(grad) / (reduction == kMean ? target.numel() : 1);
-        return convert(reshape(slopes * reshape(scale, {scale.numel(), 1}), x.dims()), x.dtype());
-      });
 
 // The labels of a likelihood loss, as a mask over the classes. Unlike a gather, the mask fuses
 // with the log-softmax before it and with its gradient.

@@ -86,6 +86,8 @@ enum class Strides : uint8_t {
   Channels,   // channels last if an input is
   Columns,    // column-major matrices, as LAPACK gives them, for results of the first tensor's rank
               // or more
+  Fourier,    // with the transformed axes innermost
+  HalvedFourier,  // the same, to or from a real signal
 };
 
 struct Lowering {

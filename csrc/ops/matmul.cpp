@@ -1,11 +1,8 @@
 // Matrix and vector products.
-#include "ops/common.h"
+#include "ops/matmul.h"
 
 namespace torch_tpu::ops {
-namespace {
 
-// Contracts the last axis of `a` with the first of `b`, after `batch` leading axes of both. The
-// result is widened, so that a bias is added before rounding.
 Value contract(Op& op, Precision precision, Value a, Value b, int64_t batch) {
   require(a.dtype() == b.dtype(), "expected both operands to have the same dtype");
   accept_only(a.dtype() != DType::Bool, "not implemented for Bool");
@@ -35,6 +32,8 @@ Value contract(Op& op, Precision precision, Value a, Value b, int64_t batch) {
   return dot_general(a, b, {{a.rank() - 1}, {batch}, range(batch), range(batch)}, precision,
                      widened(a.dtype()));
 }
+
+namespace {
 
 Value as_result(Op& op, Precision precision, Value product) {
   const DType dtype = op.result().dtype;
@@ -66,16 +65,11 @@ Value with_bias(Value product, Value bias, DType dtype, const Factor& beta) {
 Value matmul_add(Op& op, Precision precision, Value bias, Value a, Value b, Factor beta,
                  Factor alpha) {
   const Value product =
-      alpha * contract(op, precision, bias.rank() == 1 ? unmerged(a) : a, b, a.rank() - 2);
+      alpha *
+      contract(op, precision, bias.rank() == 1 && b.rank() == 2 ? unmerged(a) : a, b, a.rank() - 2);
   return as_result(op, precision, with_bias(product, bias, a.dtype(), beta));
 }
 LOWER("addmm baddbmm addmv", matmul_add);
-
-LOWER("_int_mm", [](Value a, Value b) {
-  accept_only(a.rank() == 2 && b.rank() == 2 && a.dtype() == DType::I8,
-              "expected matrices of int8");
-  return dot_general(a, b, {{1}, {0}}, Precision::Default, DType::I32);
-});
 
 // The sum over the batch joins the contraction.
 LOWER("addbmm",

@@ -84,6 +84,7 @@ Value gain(const Statistics& stats, const Maybe& weight) {
   return weight ? stats.inverse_deviation * widen(*weight) : stats.inverse_deviation;
 }
 
+// The running statistics are parameters 4 and 5 of each lowering that calls this with them.
 Values batch_norm(Op& op, Value input, Maybe weight, Maybe bias, Maybe running_mean,
                   Maybe running_var, bool training, Operand momentum, double eps) {
   const DType dtype =
@@ -120,6 +121,16 @@ LOWER(
     },
     Strides::Channels);
 
+LOWER(
+    "_batch_norm_with_update",
+    [](Op& op, Value x, Maybe weight, Maybe bias, Value mean, Value variance, Operand momentum,
+       double eps) {
+      Values results = batch_norm(op, x, weight, bias, mean, variance, true, momentum, eps);
+      results.push_back(full(op.builder(), {DType::U8, {0}}, 0));
+      return results;
+    },
+    Strides::Channels);
+
 Values batch_norm_backward(Value grad_output, Value input, Maybe weight, Maybe running_mean,
                            Maybe running_var, Maybe saved_mean, Maybe saved_inverse, bool training,
                            double eps, const Dims& wanted) {
@@ -145,7 +156,7 @@ Values batch_norm_backward(Value grad_output, Value input, Maybe weight, Maybe r
   return gradients({for_input * unreduce(gain(stats, weight), x, axes), for_weight, for_bias},
                    input.type(), {dtype, channels}, wanted);
 }
-LOWER("native_batch_norm_backward", batch_norm_backward, Strides::Channels);
+LOWER("native_batch_norm_backward batch_norm_backward", batch_norm_backward, Strides::Channels);
 
 Dims trailing_axes(Value x, const Dims& shape) {
   const Dims axes = range(x.rank() - std::ssize(shape), x.rank());

@@ -45,6 +45,7 @@ struct Operation {
   std::vector<hlo::Type> operands;
   uint32_t scalar_count = 0;
   hlo::DType common = hlo::DType::F32;  // PyTorch's promotion of the operands
+  bool has_boolean_operand = false;     // a tensor or a number
   hlo::DType default_float = hlo::DType::F32;
 
   /// The results where PyTorch's shape function gave them; the lowering's are fitted to these.

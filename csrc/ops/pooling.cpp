@@ -1,5 +1,6 @@
 // Pooling over the last two or three axes, and the gradients.
 #include <algorithm>
+#include <utility>
 
 #include "ops/common.h"
 
@@ -86,6 +87,50 @@ Value from_indices(Value grad, const Type& input, Value indices) {
 LOWER("adaptive_max_pool2d_backward", from_indices<2>);
 LOWER("adaptive_max_pool3d_backward", from_indices<3>);
 
+// Where the windows start along one axis: [plane, window]. The arithmetic is in the input's dtype,
+// as on the CPU.
+Value fractional_starts(Value shift, int64_t last_start, int64_t windows) {
+  const Value i = iota(shift.builder(), {DType::I32, {shift.size(0), windows}}, 1);
+  const Value step = scalar_like(shift, last_start) / std::max<int64_t>(windows - 1, 1);
+  const Value start = convert((convert(i, shift.dtype()) + shift) * step, DType::I32) -
+                      convert(shift * step, DType::I32);
+  return select(i < windows - 1, start, last_start);
+}
+
+template <size_t kAxes>
+Values fractional_max_pool(Value x, const Dims& kernel, const Dims& sizes, Value samples) {
+  const int64_t first = Pooling{kAxes}.first_axis(real_float(x).dims());
+  const Dims leading = concat(Dims(2 - first, 1), take(x.dims(), range(first)));
+  require(samples.dtype() == x.dtype() && samples.rank() == 3 && samples.size(1) == leading[1] &&
+              samples.size(2) == kAxes,
+          "bad random samples");
+  const int64_t planes = product(leading);
+  const Value shifts = reshape(slice_in_dim(samples, 0, 0, leading[0]), {planes, kAxes});
+  const Type windows{DType::I32, concat(concat({planes}, sizes), kernel)};
+  Value positions = full(x.builder(), windows, 0);
+  for (int64_t i = 0; std::cmp_less(i, kAxes); ++i) {
+    const int64_t which = kAxes == 2 ? 1 - i : i;  // in two dimensions the width's comes first
+    const Value starts = fractional_starts(slice_in_dim(shifts, 1, which, which + 1),
+                                           x.size(first + i) - kernel[i], sizes[i]);
+    positions = positions * x.size(first + i) + broadcast_in_dim(starts, windows.dims, {0, i + 1}) +
+                iota_like(positions, 1 + kAxes + i);
+  }
+  const Value cells = gather(reshape(x, {planes, x.numel() / planes}), as_coordinates(positions),
+                             elements_along(1, 2));
+  return reduce({cells, positions}, extreme_inits(x, positions), range(1 + kAxes, windows.rank()),
+                extreme_with_position(true));
+}
+LOWER("fractional_max_pool2d", fractional_max_pool<2>);
+LOWER("fractional_max_pool3d", fractional_max_pool<3>);
+
+template <size_t kAxes>
+Value fractional_max_pool_backward(Value grad, const Type& input, const Dims& /*kernel*/,
+                                   const Dims& /*sizes*/, Value indices) {
+  return from_indices<kAxes>(grad, input, indices);
+}
+LOWER("fractional_max_pool2d_backward", fractional_max_pool_backward<2>);
+LOWER("fractional_max_pool3d_backward", fractional_max_pool_backward<3>);
+
 template <size_t kAxes>
 Value max_pool_backward(Value grad, Value x, const Dims& kernel, const Dims& stride,
                         const Dims& padding, const Dims& dilation, bool ceil_mode, Value indices) {
@@ -132,7 +177,8 @@ template <size_t kAxes>
 Value avg_pool(Value x, const Dims& kernel, const Dims& stride, const Dims& padding, bool ceil_mode,
                bool count_padding, std::optional<int64_t> divisor) {
   const Window window = Pooling{kAxes, kernel, stride, padding}.window(x.dims(), ceil_mode);
-  const Value sums = reduce_window(widen(real_float(x)), 0, window, plus);
+  accept_only(is_float(x.dtype()) || x.dtype() == DType::I64, "not implemented for ", x.dtype());
+  const Value sums = reduce_window(widen(x), 0, window, plus);
   return sums / window_divisor(sums, kAxes, x.dims(), window, count_padding, divisor);
 }
 LOWER("avg_pool2d", avg_pool<2>);
@@ -203,14 +249,14 @@ Value adaptive_avg_pool(Value x, const Dims& sizes) {
   return adaptive_average(x, sizes, false);
 }
 LOWER("_adaptive_avg_pool2d", adaptive_avg_pool<2>, Strides::Channels);
-LOWER("_adaptive_avg_pool3d", adaptive_avg_pool<3>, Strides::Channels);
+LOWER("_adaptive_avg_pool3d", adaptive_avg_pool<3>);
 
 template <int64_t kAxes>
 Value adaptive_avg_pool_backward(Value grad, const Type& input) {
   return adaptive_average(grad, take(input.dims, range(input.rank() - kAxes, input.rank())), true);
 }
 LOWER("_adaptive_avg_pool2d_backward", adaptive_avg_pool_backward<2>, Strides::Channels);
-LOWER("_adaptive_avg_pool3d_backward", adaptive_avg_pool_backward<3>, Strides::Channels);
+LOWER("_adaptive_avg_pool3d_backward", adaptive_avg_pool_backward<3>);
 
 LOWER("adaptive_max_pool2d adaptive_max_pool3d", [](Value x, const Dims& sizes) {
   const int64_t first = Pooling{sizes.size()}.first_axis(real_float(x).dims());

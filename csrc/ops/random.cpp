@@ -1,81 +1,12 @@
-// Random numbers, from Threefry-2x32 (Salmon et al., 2011) written as elementwise ops. Unlike
-// rng_bit_generator that fuses with its consumers, and libtpu compiles it ten times faster.
-#include <array>
+// Random ops whose draws are a formula of uniform numbers.
 #include <cmath>
 #include <numbers>
 #include <utility>
 
-#include "ops/common.h"
+#include "ops/draws.h"
 
 namespace torch_tpu::ops {
 namespace {
-
-using Words = std::array<Value, 2>;
-
-Words threefry(const Random& key, Words x) {
-  constexpr std::array kRotations{13, 15, 26, 6, 17, 29, 16, 24};
-  const std::array keys{key.low, key.high, key.low ^ key.high ^ 0x1BD11BDA};
-  x = {x[0] + keys[0], x[1] + keys[1]};
-  for (size_t round = 0; round < 20; ++round) {
-    const int bits = kRotations[round % 8];
-    x[0] = x[0] + x[1];
-    x[1] = (shift_left(x[1], bits) | shift_right_logical(x[1], 32 - bits)) ^ x[0];
-    if (round % 4 == 3) {
-      const size_t n = (round / 4) + 1;
-      x = {x[0] + keys[n % 3], x[1] + (keys[(n + 1) % 3] + n)};
-    }
-  }
-  return x;
-}
-
-// 64 random bits for each element. The counter is its position, with the last axes in the first
-// word and those that do not fit there in the second.
-Words random_words(const Random& key, const Dims& dims) {
-  Builder& builder = key.low.builder();
-  const Type type{DType::U32, dims};
-  Words counter{full(builder, type, 0), full(builder, type, 0)};
-  size_t word = 0;
-  int64_t stride = 1;
-  for (int64_t axis = type.rank() - 1; axis >= 0; --axis) {
-    if (stride * dims[axis] > int64_t{1} << 32) {
-      accept_only(word++ == 0 && dims[axis] <= int64_t{1} << 32, "too many random numbers");
-      stride = 1;
-    }
-    counter[word] = counter[word] + iota(builder, type, axis) * stride;
-    stride *= dims[axis];
-  }
-  return threefry(key, counter);
-}
-
-Value wide_bits(const Words& words) {
-  return shift_left(convert(words[0], DType::U64), 32) | convert(words[1], DType::U64);
-}
-
-int significand_bits(DType dtype) {
-  accept_only(is_float(dtype) && byte_size(dtype) > 1, "not implemented for ", dtype);
-  if (dtype == DType::BF16) return 8;
-  if (dtype == DType::F16) return 11;
-  return dtype == DType::F32 ? 24 : 53;
-}
-
-// The multiples of 2^-bits in [0, 1).
-Value fractions(const Words& words, int bits) {
-  const Value whole =
-      bits > 24
-          ? convert(shift_right_logical(wide_bits(words), 64 - bits), DType::F64)
-          : convert(convert(shift_right_logical(words[0], 32 - bits), DType::I32), DType::F32);
-  return whole * std::ldexp(1.0, -bits);
-}
-
-// Uniform in (0, 1), symmetric about a half.
-Value open_uniform(const Words& words, DType dtype) {
-  const int bits = significand_bits(widened(dtype)) - 1;
-  return fractions(words, bits) + std::ldexp(0.5, -bits);
-}
-
-Value standard_normal(const Words& words, DType dtype) {
-  return std::numbers::sqrt2 * chlo("chlo.erf_inv", {2 * open_uniform(words, dtype) - 1});
-}
 
 void require_number(Op& op, Operand operand, bool (*holds)(double), std::string_view message) {
   op.guard([=, index = operand.index()](std::span<const Number> numbers) {
@@ -89,17 +20,31 @@ LOWER("uniform_", [](Op& op, Random key, const Type& self, Operand from, Operand
             "uniform_ expects to return a [from, to) range, but found from=", numbers[low].real,
             " > to=", numbers[high].real);
   });
-  const Value unit = fractions(random_words(key, self.dims), significand_bits(self.dtype));
-  const Value low = from.to(unit.dtype());
-  const Value drawn = convert(low + unit * (to.to(unit.dtype()) - low), self.dtype);
-  return select(drawn < to.to(self.dtype), drawn, from.to(self.dtype));  // rounding can reach `to`
+  const DType dtype = real_type(self.dtype);
+  const auto part = [&](const Random& own) {
+    const Value unit = fractions(random_words(own, self.dims), significand_bits(dtype));
+    const Value low = from.to(unit.dtype());
+    const Value drawn = convert(low + unit * (to.to(unit.dtype()) - low), dtype);
+    return select(drawn < to.to(dtype), drawn, from.to(dtype));  // rounding can reach `to`
+  };
+  const Value re = part(key);
+  if (!is_complex(self.dtype)) return re;
+  return complex(re, part(subkey(key, constant(op.builder(), DType::I32, 0))));
 });
 
 LOWER("normal_", [](Op& op, Random key, const Type& self, Operand centre, Operand deviation) {
   require_number(
       op, deviation, [](double x) { return x >= 0; }, "normal expects std >= 0.0, but found std ");
-  const Value z = standard_normal(random_words(key, self.dims), self.dtype);
-  return convert(centre.to(z.dtype()) + deviation.to(z.dtype()) * z, self.dtype);
+  const DType dtype = widened(real_type(self.dtype));
+  const auto part = [&](const Words& words, double share) {
+    return centre.to(dtype) +
+           deviation.to(dtype) * share * standard_normal(words, real_type(self.dtype));
+  };
+  if (!is_complex(self.dtype)) return convert(part(random_words(key, self.dims), 1), self.dtype);
+  const Random other = subkey(key, constant(op.builder(), DType::I32, 0));
+  constexpr double kHalfOfVariance = std::numbers::sqrt2 / 2;
+  const Value re = part(random_words(key, self.dims), kHalfOfVariance);
+  return complex(re, part(random_words(other, self.dims), kHalfOfVariance));
 });
 
 LOWER("exponential_", [](Op& op, Random key, const Type& self, Operand rate) {
@@ -243,9 +188,4 @@ POINTWISE("native_dropout_backward", Widened,
           [](Value grad, Value kept, Value scale) { return grad * kept * scale; });
 
 }  // namespace
-
-Value uniform(const Random& key, const Type& type) {
-  return fractions(random_words(key, type.dims), type.dtype == DType::F64 ? 53 : 24);
-}
-
 }  // namespace torch_tpu::ops

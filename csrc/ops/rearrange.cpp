@@ -34,7 +34,7 @@ Value roll(Value x, const Dims& shifts, const Dims& dims) {
   }
   return x;
 }
-LOWER("roll", roll, Strides::LikeFirst);
+LOWER("roll", roll, Strides::Channels);
 
 // How far each element lies above the main diagonal, and `diagonal` as a comparable scalar.
 std::pair<Value, Value> heights(Value x, Operand diagonal) {

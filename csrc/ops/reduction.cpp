@@ -64,6 +64,14 @@ LOWER("aminmax", [](Value x, std::optional<int64_t> dim) {
   return Values{reduce_min(x, axes), reduce_max(x, axes)};
 });
 
+// The exclusive or of each element's bits as a 64-bit number.
+LOWER("hash_tensor", [](Value x, const Dims& dims, bool /*keepdim*/, int64_t mode) {
+  accept_only(mode == 0 && !is_complex(x.dtype()), "not implemented for this mode or dtype");
+  const Value bits =
+      bitcast_convert(convert(x, is_float(x.dtype()) ? DType::F64 : DType::I64), DType::U64);
+  return reduce(bits, 0, wrap_dims(dims, x.rank()), [](Value a, Value b) { return a ^ b; });
+});
+
 Dims all_axes_of_nonempty(Value x) {
   require(x.numel() > 0, "Expected reduction dim to be specified for input.numel() == 0");
   return range(x.rank());
@@ -174,6 +182,7 @@ Value row_differences(Value a, Value b) {
 Value distances(Value a, Value b, double order) {
   require(order >= 0, "only non-negative p values are supported");
   const Value offsets = row_differences(a, b);
+  if (order == 0) return reduce_sum(minimum(ceil(abs(offsets)), 1), {offsets.rank() - 1});
   return vector_norm(offsets, order, Dims{-1}, a.dtype());
 }
 LOWER("_cdist_forward", distances);
@@ -210,7 +219,8 @@ LOWER("cummax", running_extreme<true>);
 LOWER("cummin", running_extreme<false>);
 
 LOWER("_logcumsumexp", [](Value x, int64_t dim) {
-  return convert(scan(widen(real_float(x)), dim, -kInfinity, log_add_exp), x.dtype());
+  accept_only(is_inexact(x.dtype()), "not implemented for ", x.dtype());
+  return convert(scan(widen(x), dim, -kInfinity, log_add_exp), x.dtype());
 });
 
 LOWER("cumsum", [](Op& op, Value x, int64_t dim) {

@@ -1,5 +1,6 @@
 // Sorting and selection by order. NaN counts as larger than every number.
 #include <bit>
+#include <cmath>
 
 #include "ops/common.h"
 
@@ -133,6 +134,45 @@ LOWER("bucketize.Tensor bucketize.Scalar",
         require(line.rank() == 1, "boundaries tensor must be 1 dimension");
         return search(line, values.to(line.dtype()), narrow, right);
       });
+
+// The order that sorts the rows lexicographically: a stable sort by each column, from the last.
+LOWER("torch_tpu::row_order", [](Value rows) {
+  const Value places = iota(rows.builder(), {index_type(rows.size(0)), {rows.size(0)}}, 0);
+  const Value order = for_loop(rows.size(1), {places}, [&](Value i, const Values& s) {
+    const Value column = flatten(dynamic_slice_in_dim(rows, 1, (rows.size(1) - 1) - i, 1));
+    const Value keys = gather(column, as_coordinates(s[0]), {.indexed = {0}});
+    return Values{gather(s[0], as_coordinates(sorted(keys, 0, false)[1]), {.indexed = {0}})};
+  })[0];
+  return convert(order, DType::I64);
+});
+
+// As on CUDA, it also takes integers.
+LOWER("histc", [](Op& op, Value input, int64_t bins, Number from, Number to) {
+  accept_only(is_float(input.dtype()) || is_integer(input.dtype()), "not implemented for ",
+              input.dtype());
+  require(bins > 0 && from.real <= to.real && std::isfinite(to.real - from.real),
+          "bad bins or range");
+  const Value x =
+      flatten(convert(input, is_integer(input.dtype()) ? DType::I64 : widened(input.dtype())));
+  const bool given = from.real != to.real || x.numel() == 0;
+  Value low = given ? scalar_like(x, from.real) : reduce_min(x, {0});
+  Value high = given ? scalar_like(x, to.real) : reduce_max(x, {0});
+  if (!given && is_float(x.dtype())) {
+    op.check((low > -kInfinity) & (high < kInfinity), Error::Kind::Runtime,
+             "the range is not finite");
+  }
+  const Value margin = convert(eq(low, high), x.dtype());
+  low = low - margin;
+  high = high + margin;
+  // The barrier keeps XLA from dividing by way of a reciprocal, which would move values at an edge.
+  const Value width = optimization_barrier({broadcast_to(high - low, x.dims())})[0];
+  const Value bin = minimum(convert((x - low) * bins / width, DType::I32), bins - 1);
+  const Value counts =
+      scatter(full(op.builder(), {index_type(x.numel()), {bins}}, 0),
+              as_coordinates(select((x >= low) & (x <= high), bin, bins)),
+              full(op.builder(), {index_type(x.numel()), x.dims()}, 1), {.indexed = {0}}, plus);
+  return convert(counts, input.dtype());
+});
 
 }  // namespace
 }  // namespace torch_tpu::ops

@@ -7,7 +7,6 @@
 namespace torch_tpu::ops {
 namespace {
 
-using std::numbers::egamma;
 using std::numbers::inv_sqrtpi;
 using std::numbers::pi;
 using std::numbers::sqrt2;
@@ -60,15 +59,6 @@ POINTWISE("special_ndtri", Float, [](Value p) {
   return select(tail > 0.1, sqrt2 * chlo("chlo.erf_inv", {2 * p - 1}), select(p > 0.5, -far, far));
 });
 
-// The sum of `terms` terms from 1, where term k is term k - 1 times `ratio(k)`.
-Value series(Value like, int terms, const std::function<Value(Value)>& ratio) {
-  const Value one = full_like(like, 1);
-  return for_loop(terms - 1, {one, one}, [&](Value i, const Values& s) {
-    const Value term = s[1] * ratio(convert(i + 1, real_type(like.dtype())));
-    return Values{s[0] + term, term};
-  })[0];
-}
-
 // Hurwitz's zeta function: terms one by one until the base is large, and then Euler-Maclaurin.
 Value zeta(Value s, Value q) {
   constexpr double kLarge = 16;
@@ -85,12 +75,12 @@ Value zeta(Value s, Value q) {
   const Value base = head[1];
   const Value last = power(base, -s);
   Value sum = head[0] + power(base, 1 - s) / (s - 1) + last / 2;
-  Value term = last * s / base;
+  Value term = select(eq(last, 0), 0, last * s / base);
   double order = 1;
   // (2k)! over the Bernoulli number B(2k)
   for (double divisor : {12.0, -720.0, 30240.0, -1209600.0, 47900160.0, -1307674368000.0 / 691}) {
     sum = sum + term / divisor;
-    term = term * (s + order) / base * (s + (order + 1)) / base;
+    term = select(eq(term, 0), 0, term * (s + order) / base * (s + (order + 1)) / base);
     order += 2;
   }
   return select(eq(s, 1) | (pole & ~(s < 1)), kInfinity, select(undefined, kNan, sum));
@@ -100,56 +90,6 @@ POINTWISE("special_zeta", Float, zeta);
 POINTWISE("polygamma", Float, [](int64_t n, Value x) {
   if (n == 0) return digamma(x);
   return zeta(scalar_like(x, n + 1), x) * (std::tgamma(n + 1) * (n % 2 == 0 ? -1 : 1));
-});
-
-// exp(-|x|) I(order, x), from the power series, or Hankel's expansion for a large x.
-Value scaled_bessel_i(Value x, int order) {
-  const Value size = abs(real_float(x));
-  const Value small =
-      series(x, 45, [&](Value k) { return size * size / (4 * k * (k + order)); }) * exp(-size);
-  const Value large =
-      series(x, 24,
-             [&](Value k) { return ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * size); }) *
-      rsqrt(2 * pi * size);
-  return select(size <= 20, order == 0 ? small : small * x / 2,
-                order == 0 ? large : large * sign(x));
-}
-POINTWISE("special_i0e", Float, [](Value x) { return scaled_bessel_i(x, 0); });
-POINTWISE("special_i1e", Float, [](Value x) { return scaled_bessel_i(x, 1); });
-POINTWISE("i0 special_modified_bessel_i0", Float,
-          [](Value x) { return scaled_bessel_i(x, 0) * exp(abs(x)); });
-POINTWISE("special_i1 special_modified_bessel_i1", Float,
-          [](Value x) { return scaled_bessel_i(x, 1) * exp(abs(x)); });
-
-// The midpoint rule over [0, length], which converges geometrically for the integrands below.
-Value integral(Value length, int points, const std::function<Value(Value)>& f) {
-  const Value step = length / points;
-  return step * for_loop(points, {full_like(length, 0)}, [&](Value i, const Values& s) {
-           return Values{s[0] + f((convert(i, length.dtype()) + 0.5) * step)};
-         })[0];
-}
-
-// exp(x) K(order, x): the integral of exp(x - x cosh t) cosh(order t), up to where that vanishes.
-Value scaled_bessel_k(Value x, int order) {
-  const Value whole = integral(2 * chlo("chlo.asinh", {sqrt(22 / x)}), 96, [&](Value t) {
-    const Value half = chlo("chlo.sinh", {t / 2});
-    const Value rise = 2 * half * half;
-    return exp(-x * rise) * (order == 0 ? full_like(x, 1) : rise + 1);
-  });
-  const Value tiny = (order == 0 ? -log(x / 2) - egamma : 1 / x) * (1 + x);
-  return select(eq(x, kInfinity), 0, select((x >= 0) & (x < 1e-9), tiny, whole));
-}
-POINTWISE("special_scaled_modified_bessel_k0", Float,
-          [](Value x) { return scaled_bessel_k(x, 0); });
-POINTWISE("special_scaled_modified_bessel_k1", Float,
-          [](Value x) { return scaled_bessel_k(x, 1); });
-POINTWISE("special_modified_bessel_k0", Float,
-          [](Value x) { return scaled_bessel_k(x, 0) * exp(-x); });
-POINTWISE("special_modified_bessel_k1", Float,
-          [](Value x) { return scaled_bessel_k(x, 1) * exp(-x); });
-
-POINTWISE("special_spherical_bessel_j0", Float, [](Value x) {
-  return select(eq(abs(real_float(x)), kInfinity), 0, select(eq(x, 0), 1, sin(x) / x));
 });
 
 }  // namespace

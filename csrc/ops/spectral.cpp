@@ -90,10 +90,6 @@ Values sorted_columns(Value keys, Value a) {
                            elements_along(axis, a.rank()))};
 }
 
-void check_finite(const Op& op, Value a) {
-  op.check(abs(a) < kInfinity, Error::Kind::Runtime, "the input matrix contains non-finite values");
-}
-
 // U, S and V, for a matrix with at least as many rows as columns. U has `width` columns.
 Values tall_svd(Value input, int64_t width) {
   const int64_t size = input.size(-1);
@@ -117,7 +113,7 @@ LOWER("_linalg_svd", [](Op& op, Value a, bool full_matrices, bool with_vectors) 
   for (const Type& type : op.operation().expected) results.push_back(full(op.builder(), type, 0));
   if (matrices(a).numel() == 0)
     return Values{identity_like(results[0]), results[1], identity_like(results[2])};
-  check_finite(op, a);
+  op.check(~is_nan(a), Error::Kind::LinAlg, "the input matrix contains non-finite values");
   const bool wide = a.size(-2) < a.size(-1);
   const Value tall = wide ? adjoint(a) : a;
   const Values parts = tall_svd(tall, tall.size(full_matrices ? -2 : -1));
@@ -131,7 +127,6 @@ LOWER("_linalg_eigh", [](Op& op, Value input, std::string_view triangle, bool wi
   const Value whole = select(rows_of(lower) > columns_of(lower), lower,
                              select(rows_of(lower) < columns_of(lower), adjoint(lower),
                                     convert(real(lower), lower.dtype())));
-  check_finite(op, whole);
   const Value unit = largest_entry(whole);
   const Value a = scaled(whole, 1 / unit);
   // Shifted past its norm it is definite, so that its singular vectors are its eigenvectors.

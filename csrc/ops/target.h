@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace torch_tpu::ops {
 
@@ -15,21 +16,23 @@ struct Target {
   /// Whether it has a matrix unit: products are cheap beside passes over memory, elementwise work
   /// fuses into them, and they take rows in tiles of 8.
   bool has_matrix_unit = false;
+  /// Whether rounding an activation to halve its traffic is worth a fusion of its own.
+  bool is_short_of_bandwidth = false;
   /// Whether products may go to Eigen's kernels, which are very slow for a few shapes.
   bool uses_eigen = true;
-  /// Above this many arguments, a program takes them as one tuple.
-  int64_t most_untupled_arguments = INT64_MAX;
 };
 
-inline constexpr Target kGenericTarget{};
-
-inline constexpr Target kTpuTarget{
-    .has_int64_contractions = false,
-    .has_complex128_fft = false,
-    .precision_costs = true,
-    .has_matrix_unit = true,
-    .uses_eigen = false,
-    .most_untupled_arguments = 2000,
-};
+/// `chip` is a device's kind or a topology's name: "TPU v5 lite" or "v5e:2x2", say.
+constexpr Target tpu_target(std::string_view chip) {
+  const auto names = [&](std::string_view part) { return chip.find(part) != chip.npos; };
+  return {
+      .has_int64_contractions = false,
+      .has_complex128_fft = false,
+      .precision_costs = true,
+      .has_matrix_unit = true,
+      .is_short_of_bandwidth = names("v4") || names("v5e") || names("v5 lite"),
+      .uses_eigen = false,
+  };
+}
 
 }  // namespace torch_tpu::ops

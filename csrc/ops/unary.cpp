@@ -45,10 +45,8 @@ POINTWISE("erfinv", Float, [](Value x) {
   return select((abs(x) > 0.5) & (abs(x) < 1), y - sign(x) * step, y);
 });
 
-POINTWISE("exp2", Float, [](Value x) {
-  accept_floats(x.dtype());
-  return power(2, x);
-});
+POINTWISE("exp2", Float,
+          [](Value x) { return is_complex(x.dtype()) ? exp(x * ln2) : power(2, x); });
 
 POINTWISE("sign sgn", Exact, [](Value x) {
   if (is_complex(x.dtype())) return sign(x);
@@ -56,7 +54,6 @@ POINTWISE("sign sgn", Exact, [](Value x) {
   return convert(x > 0, x.dtype()) - convert(x < 0, x.dtype());
 });
 
-Value trunc(Value x) { return select(x < 0, ceil(x), floor(x)); }
 POINTWISE("floor", Widened, [](Value x) { return is_integer(x.dtype()) ? x : floor(x); });
 POINTWISE("ceil", Widened, [](Value x) { return is_integer(x.dtype()) ? x : ceil(x); });
 POINTWISE("trunc", Widened, [](Value x) { return is_integer(x.dtype()) ? x : trunc(x); });

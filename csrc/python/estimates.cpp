@@ -48,9 +48,9 @@ void bind_estimates(py::module_& m) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   m.def(
       "begin_simulation",
-      [] {
+      [](const std::string& topology) {
         const graph::Lock lock = graph::lock_graph();
-        Simulation::begin();
+        Simulation::begin(ops::tpu_target(topology));
       },
       without_gil);
   m.def(

@@ -4,7 +4,6 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Generator.h>
 
-#include "base/error.h"
 #include "device/autograd.h"
 #include "device/context.h"
 #include "device/fallback.h"
@@ -12,6 +11,7 @@
 #include "device/registration.h"
 #include "graph/recorder.h"
 #include "graph/runtime.h"
+#include "python/errors.h"
 #include "python/estimates.h"
 
 namespace py = pybind11;
@@ -21,23 +21,6 @@ namespace {
 
 using graph::Runtime;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-py::object exception_type(Error::Kind kind) {
-  if (kind == Error::Kind::OutOfMemory)
-    return py::module_::import("torch").attr("OutOfMemoryError");
-  return py::reinterpret_borrow<py::object>(kind == Error::Kind::Index ? PyExc_IndexError
-                                                                       : PyExc_RuntimeError);
-}
-
-void translate(std::exception_ptr thrown) {
-  try {
-    std::rethrow_exception(std::move(thrown));
-  } catch (const Error& error) {
-    py::set_error(exception_type(error.kind()), error.what());
-  } catch (const c10::Error& error) {
-    py::set_error(PyExc_RuntimeError, error.what_without_backtrace());
-  }
-}
 
 py::dict stats() {
   const graph::Stats& counters = graph::stats();
@@ -123,7 +106,7 @@ void bind_device(py::module_& m) {
 }  // namespace torch_tpu
 
 PYBIND11_MODULE(_C, m) {
-  py::register_local_exception_translator(&torch_tpu::translate);
+  torch_tpu::bind_errors(m);
   torch_tpu::bind_runtime(m);
   torch_tpu::bind_device(m);
   torch_tpu::bind_estimates(m);

@@ -98,11 +98,11 @@ def _repeat(step: Callable[[], object]) -> tuple[list[Launch], list[str]]:
     )
 
 
-def record(step: Callable[[], object]) -> tuple[list[Launch], list[str]]:
+def record(step: Callable[[], object], chip: str = "v5e") -> tuple[list[Launch], list[str]]:
     """The launches and placeholders of a steady-state call. It needs no libtpu."""
     _runtime.start()
     with _host_state.preserved():
-        _C.begin_simulation()
+        _C.begin_simulation(_settings.TOPOLOGIES[chip])
         try:
             return _repeat(step)
         finally:
@@ -118,7 +118,7 @@ def estimate(step: Callable[[], object], chip: str = "v5e") -> Estimate:
     """
     _check_chip(chip)
     _platform.libtpu_path()
-    return _price(*record(step), chip)
+    return _price(*record(step, chip), chip)
 
 
 def estimate_program(stablehlo: str, chip: str = "v5e") -> Estimate:

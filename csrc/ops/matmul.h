@@ -1,0 +1,12 @@
+// The contraction beneath every matrix product.
+#pragma once
+
+#include "ops/common.h"
+
+namespace torch_tpu::ops {
+
+/// Contracts the last axis of `a` with the first of `b`, after `batch` leading axes of both. The
+/// result is widened, so that a bias is added before rounding.
+Value contract(Op& op, Precision precision, Value a, Value b, int64_t batch);
+
+}  // namespace torch_tpu::ops

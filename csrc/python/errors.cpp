@@ -1,0 +1,44 @@
+#include "python/errors.h"
+
+#include <torch/csrc/Exceptions.h>
+
+#include "device/bridge.h"
+
+namespace py = pybind11;
+
+namespace torch_tpu {
+namespace {
+
+PyObject* bounds_type = nullptr;
+
+struct BoundsError : torch::PyTorchError {
+  using PyTorchError::PyTorchError;
+  PyObject* python_type() override { return bounds_type; }
+};
+
+void translate(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const Error& error) {
+    try {
+      device::raise(error);
+    } catch (...) {
+      torch::translate_exception_to_python(std::current_exception());
+    }
+  }
+}
+
+}  // namespace
+
+void bind_errors(py::module_& m) {
+  bounds_type = PyErr_NewExceptionWithDoc(
+      "torch_tpu._C.BoundsError",
+      "An index was out of range. The CPU raises IndexError for some ops and RuntimeError for "
+      "others, so this is both.",
+      py::make_tuple(py::handle(PyExc_IndexError), py::handle(PyExc_RuntimeError)).ptr(), nullptr);
+  m.attr("BoundsError") = py::handle(bounds_type);
+  device::set_bounds_thrower([](const std::string& message) { throw BoundsError(message); });
+  py::register_local_exception_translator(&translate);
+}
+
+}  // namespace torch_tpu

@@ -1,0 +1,90 @@
+"""Runs every sample of PyTorch's test databases, and writes the coverage table of the docs.
+
+A run goes on from where the last one stopped, and tries again what failed there. After a whole run
+with no surprise, the next starts afresh.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+from conformance.expected import surprises
+from conformance.workers import run_in_parallel
+
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = {"TORCH_TPU_FALLBACK": "warn", "TORCH_TPU_CACHE_DIR": "", "TPU_SKIP_MDS_QUERY": "1"}
+#: "plugin" runs on TORCH_TPU_PLATFORM, and "v5e" rehearses for that chip.
+STAGES = {"plugin": {"TORCH_TPU_TARGET": ""}, "v5e": {"TORCH_TPU_TARGET": "v5e"}}
+
+
+def options_for(stage, case, limit):
+    if stage == "plugin":
+        return {"limit": limit, "variants": 4 if case.dtype == "float32" else 1}
+    return {"limit": limit, "variants": 0, "most_seconds": 10}
+
+
+def parse():
+    parser = argparse.ArgumentParser("python -m conformance", description=__doc__)
+    parser.add_argument("--match", default="", help="a regex for cases such as op-add-float32")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    parser.add_argument("--samples", type=int, help="at most so many an entry; default: all")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--restart", action="store_true", help="forget the earlier results")
+    parser.add_argument("--results", type=Path, default=ROOT / "build" / "conformance.jsonl")
+    return parser.parse_args()
+
+
+def load(path):
+    """The latest outcome of each stage and case. A line that was cut short is dropped."""
+    lines = path.read_text().splitlines() if path.exists() else []
+    records = [json.loads(line) for line in lines if line.endswith("}]")]
+    return {(stage, case): outcome for stage, case, outcome in records}
+
+
+def main():
+    args = parse()
+    os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
+    # The workers import this module too, and must not load torch before they are set up.
+    from conformance import report
+    from conformance.cases import all_cases
+
+    everything = all_cases()
+    cases = [case for case in everything if re.search(args.match, str(case))]
+    if not cases:
+        sys.exit(f"No case matches {args.match!r}")
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+    if args.restart:
+        args.results.unlink(missing_ok=True)
+    outcomes = load(args.results)
+
+    def done(stage, case, samples):
+        outcome = outcomes.get((stage, str(case)))
+        if outcome is None or surprises(case, outcome):
+            return False
+        return outcome["samples"] is None or (samples is not None and outcome["samples"] >= samples)
+
+    failed = 0
+    for stage in args.stages:
+        due = [case for case in cases if not done(stage, case, args.samples)]
+        print(f"{stage}: {len(due)} of {len(cases)} cases to run", flush=True)
+        jobs = [(case, options_for(stage, case, args.samples)) for case in due]
+        for case, outcome in run_in_parallel(jobs, args.jobs, ENVIRONMENT | STAGES[stage]):
+            outcomes[stage, str(case)] = outcome = outcome | {"samples": args.samples}
+            with args.results.open("a") as results:
+                results.write("\n" + json.dumps([stage, str(case), outcome]))
+            found = surprises(case, outcome)
+            failed += bool(found)
+            for surprise in found:
+                print(f"{stage} {case}, {surprise}\n", flush=True)
+    print(f"{failed} cases did not go as expected")
+    if all(done(stage, case, args.samples) for stage in STAGES for case in everything):
+        print(f"Wrote {report.write(everything, outcomes, ROOT / 'docs' / 'operators.md')}")
+        args.results.rename(args.results.with_suffix(".finished"))
+    sys.exit(1 if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Runs cases in other processes, so that a crash or a hang costs one case."""
+
+import dataclasses
+import multiprocessing
+import os
+import queue
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+MOST_SECONDS = 900
+# XLA's CPU compiler never unmaps its code, and a process has only so many mappings.
+CASES_PER_PROCESS = 250
+# These make that compiler about three times as fast. `make test` runs without them.
+QUICK_COMPILES = [
+    ("xla_cpu_use_fusion_emitters", False),
+    ("xla_backend_optimization_level", 0),
+    ("xla_llvm_disable_expensive_passes", True),
+    ("xla_cpu_parallel_codegen_split_count", 1),
+]
+
+
+def _serve(connection, environment):
+    os.environ.update(environment)
+    import torch
+
+    from conformance.cases import Case
+    from torch_tpu import _platform, _settings
+
+    plugin = _platform.prepare_plugin(_settings.read())
+    if os.environ["TORCH_TPU_PLATFORM"] == "cpu":
+        plugin.compile_options.extend(QUICK_COMPILES)
+    with mock.patch.object(_platform, "prepare_plugin", return_value=plugin):
+        torch.tpu.init()
+    torch.set_num_threads(1)
+    while job := connection.recv():
+        case, options = job
+        connection.send(dataclasses.asdict(Case(*case).run(**options)))
+
+
+class Worker:
+    def __init__(self, environment):
+        self._environment, self._process = environment, None
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(theirs, self._environment), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+        self._served = 0
+
+    def stop(self):
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+        self._process = None
+
+    def run(self, case, options):
+        """The case's Outcome, as a dict."""
+        if self._process is None:
+            self._start()
+        self._served += 1
+        started = time.monotonic()
+        try:
+            self._connection.send((tuple(case), options))
+            finished = self._connection.poll(MOST_SECONDS)
+            outcome = self._connection.recv() if finished else {"failures": {"process": "a hang"}}
+        except (EOFError, ConnectionError):
+            self._process.join()
+            outcome = {"failures": {"process": f"a crash, with exit code {self._process.exitcode}"}}
+        if "process" in outcome["failures"] or self._served == CASES_PER_PROCESS:
+            self.stop()
+        return outcome | {"seconds": round(time.monotonic() - started, 2)}
+
+
+def run_in_parallel(jobs, processes, environment):
+    """Yields each job's case and outcome, in order. A job is a case and the options of its run."""
+    workers = [Worker(environment) for _ in range(processes)]
+    idle = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def run(job):
+        worker = idle.get()
+        try:
+            return job[0], worker.run(*job)
+        finally:
+            idle.put(worker)
+
+    pool = ThreadPoolExecutor(processes)
+    try:
+        yield from pool.map(run, jobs)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.stop()

@@ -8,7 +8,7 @@ CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: build demo test test-full lint format bench clean
+.PHONY: build demo test test-full conformance lint format bench clean
 
 build: .venv/.installed
 	cmake --build $(BUILD)
@@ -23,6 +23,10 @@ test: build .venv/.dev
 # Adds what takes too long for every change: full-size models for every chip, and wheel builds.
 test-full: build .venv/.dev
 	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+
+# Every sample of PyTorch's test databases, on the plugin and through the TPU compiler.
+conformance: build .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) $(ARGS)
 
 lint: .venv/.installed .venv/.dev
 	$(BIN)/ruff check

@@ -1,39 +1,13 @@
-"""Every operator gives the CPU's results, from its lowering or through the fallback."""
+"""What PyTorch's test databases leave out. test_conformance.py runs those."""
 
 import itertools
-import random
 
-import opinfo
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_like_cpu, assert_matches, count
+from support import DEVICE, assert_like_cpu, assert_matches, count, program_text
 
 from torch_tpu import _C
-
-EXPECTED_FAILURES = {
-    "complex-float16": "XLA has no complex type of 16-bit parts",
-    "chalf": "XLA has no complex type of 16-bit parts",
-    "sparse.mm.reduce": "sparse layouts are not supported",
-    "sparse.sampled_addmm": "sparse layouts are not supported",
-    "to_sparse": "sparse layouts are not supported",
-}
-
-# The ops that float32 samples may run on the CPU.
-ON_THE_CPU = """
-    _batch_norm_with_update _ctc_loss _ctc_loss_backward _histogramdd_bin_edges
-    _histogramdd_from_bin_cts _histogramdd_from_bin_tensors _pdist_backward _pdist_forward
-    _segment_reduce_backward batch_norm_backward fractional_max_pool2d
-    fractional_max_pool2d_backward fractional_max_pool3d fractional_max_pool3d_backward hash_tensor
-    histc histogram igamma igammac linalg_eig linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq
-    linalg_matrix_exp multilabel_margin_loss_backward multilabel_margin_loss_forward segment_reduce
-    special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1
-    special_chebyshev_polynomial_t special_chebyshev_polynomial_u special_chebyshev_polynomial_v
-    special_chebyshev_polynomial_w special_hermite_polynomial_h special_hermite_polynomial_he
-    special_laguerre_polynomial_l special_legendre_polynomial_p
-    special_shifted_chebyshev_polynomial_t special_shifted_chebyshev_polynomial_u
-    special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w unique_dim
-"""
 
 OTHER_DTYPES = [
     torch.bfloat16,
@@ -47,35 +21,20 @@ OTHER_DTYPES = [
 ]
 
 
-def cases(choose_dtypes):
-    for name, entry in opinfo.ENTRIES.items():
-        supported = [d for d in [torch.float32, *OTHER_DTYPES] if entry.supports_dtype(d, "cpu")]
-        for dtype in choose_dtypes(name, supported):
-            case = f"{name}-{str(dtype)[6:]}"
-            reason = EXPECTED_FAILURES.get(name) or EXPECTED_FAILURES.get(case)
-            marks = [pytest.mark.xfail(reason=reason)] if reason else []
-            yield pytest.param(name, dtype, id=case, marks=marks)
-
-
-def first_and_one_more(name, supported):
-    return supported[:1] + random.Random(name).sample(supported[1:], min(len(supported[1:]), 1))
-
-
-@pytest.mark.parametrize(("name", "dtype"), list(cases(first_and_one_more)))
-def test_some_samples(name, dtype, fallback_allowed):
-    opinfo.check(name, dtype, limit=2)
-    if dtype is torch.float32:
-        assert count("cpu_fallbacks").keys() <= {f"aten::{op}" for op in ON_THE_CPU.split()}
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(("name", "dtype"), list(cases(lambda name, supported: supported)))
-def test_more_samples(name, dtype, fallback_allowed):
-    opinfo.check(name, dtype, limit=16)
-
-
-def test_expected_failures_name_entries():
-    assert {case.partition("-")[0] for case in EXPECTED_FAILURES} <= opinfo.ENTRIES.keys()
+def test_every_core_aten_op_has_a_kernel_or_is_made_of_other_ops():
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    keys = ["PrivateUse1", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
+    core = []
+    for name in torch._C._dispatch_get_all_op_names():
+        packet, _, overload = name.removeprefix("aten::").partition(".")
+        if name.startswith("aten::"):
+            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            core += [name] if torch.Tag.core in op.tags else []
+    assert len(core) > 150
+    # A structured op has this key too, but then also a kernel for the CPU.
+    pieced = {name for name in core if has(name, "CompositeExplicitAutogradNonFunctional")}
+    served = {name for name in core if any(has(name, key) for key in keys)}
+    assert set(core) == served | {name for name in pieced if not has(name, "CPU")}
 
 
 def test_every_lowering_names_an_op_that_a_backend_may_serve():
@@ -92,8 +51,13 @@ def test_no_kernel_takes_a_gradient_away():
         and has(name, "CompositeImplicitAutograd")
         and not has(name, "CPU")
     }
-    assert replaced == {"aten::_has_compatible_shallow_copy_type", "aten::lstm.input"}
-    assert has("aten::lstm.input", "AutogradPrivateUse1")
+    layers = {
+        f"aten::{cell}.{form}"
+        for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+        for form in ("input", "data")
+    }
+    assert replaced == {"aten::_has_compatible_shallow_copy_type", *layers}
+    assert all(has(name, "AutogradPrivateUse1") for name in layers)
 
 
 @pytest.mark.parametrize("first", [torch.float32, *OTHER_DTYPES, torch.int8, torch.int16], ids=str)
@@ -140,18 +104,6 @@ def test_special_values():
         )
 
     assert_like_cpu(program)
-
-
-def test_special_functions_over_their_whole_range():
-    sizes = torch.logspace(-12, 2.5, 200, dtype=torch.float64)
-    names = "erfcx log_ndtr i0e i1e i0 i1 scaled_modified_bessel_k0 modified_bessel_k1 entr"
-
-    def program(device):
-        x = torch.cat([sizes, -sizes[:180], torch.tensor([0, torch.nan])]).to(device)
-        p = torch.cat([sizes[:160] ** 20, 1 - sizes[:160], torch.tensor([0, 1, 2])]).to(device)
-        return [getattr(torch.special, name)(x) for name in names.split()], torch.special.ndtri(p)
-
-    assert_like_cpu(program, rtol=1e-10, atol=0)
 
 
 def test_a_failed_factorisation_says_where():
@@ -252,3 +204,199 @@ def test_masks_read_one_count_or_none():
     picked = x[x > 1]
     assert count("host_syncs") == 1
     assert picked.tolist() == [2, 3]
+
+
+def test_a_batch_of_matrices_times_a_vector():
+    assert_like_cpu(lambda device: torch.randn(2, 3, 4).to(device) @ torch.randn(4).to(device))
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "ends"),
+    [
+        ((600, 8), (5, 8, 4), [0, 256, 260, 260, 600]),
+        ((3, 4, 8), (8, 16), [4, 8, 16]),
+        ((8, 600), (600, 4), [12, 12, 520, 600]),
+        ((2, 4, 8), (2, 8, 4), None),
+    ],
+)
+def test_grouped_products(left, right, ends):
+    def program(device):
+        a, b = (
+            (torch.randint(-4, 5, shape) / 4).to(device).requires_grad_() for shape in (left, right)
+        )
+        y = torch._grouped_mm(a, b, ends and torch.tensor(ends, dtype=torch.int32).to(device))
+        return y, torch.autograd.grad(y, (a, b), (torch.randint(-4, 5, y.shape) / 4).to(device))
+
+    assert_like_cpu(program)
+
+
+def test_new_group_sizes_compile_nothing_and_a_nan_stays_in_its_group():
+    a, b = torch.ones(8, 4), torch.ones(2, 4, 4)
+    b[1] = torch.nan
+    for split in 3, 6:
+        ends = torch.tensor([split, 8], dtype=torch.int32)
+        y = torch._grouped_mm(a.to(DEVICE), b.to(DEVICE), ends.to(DEVICE)).cpu()
+        assert y.isnan().any(1).tolist() == [False] * split + [True] * (8 - split)
+    assert count("compiles") == 1
+
+
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
+
+
+@pytest.mark.parametrize("dtype", [*FLOAT8, torch.float8_e8m0fnu], ids=str)
+def test_float8_storage_and_casts(dtype):
+    def program(device):
+        every = torch.arange(256, dtype=torch.uint8).view(dtype).to(device)
+        every = every[1:] if dtype is torch.float8_e8m0fnu else every  # its first is denormal
+        x = (torch.randn(500) * 20).abs().to(device)
+        stored = torch.cat([every[:8], every[::9]]).view(torch.uint8)
+        return every.float(), x.to(dtype).view(torch.uint8), stored
+
+    assert_like_cpu(program, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("result", [torch.float32, torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("by_row", [False, True])
+def test_scaled_products(by_row, result):
+    def program(device):
+        a, b = (
+            (torch.randint(-8, 9, (n, 32)) / 4).to(device, dtype)
+            for n, dtype in zip((16, 48), FLOAT8, strict=False)
+        )
+        shapes = [(16, 1), (1, 48)] if by_row else [(), ()]
+        scales = [(2.0 ** torch.randint(-2, 2, shape)).to(device) for shape in shapes]
+        recipe = F.ScalingType.RowWise if by_row else F.ScalingType.TensorWise
+        return [
+            torch._scaled_mm(a, b.T, *scales, out_dtype=result).float(),
+            F.scaled_mm(a, b.T, scales[0], recipe, scales[1], recipe, output_dtype=result).float(),
+        ]
+
+    assert_like_cpu(program, rtol=0, atol=0)
+
+
+def test_int8_products_and_fake_quantization():
+    def program(device):
+        a, b = (torch.randint(-128, 128, (32, 32), dtype=torch.int8).to(device) for _ in "ab")
+        x, scales = torch.randn(4, 32).to(device).requires_grad_(), torch.rand(32).to(device) / 64
+        zeros = torch.randint(8, (32,), dtype=torch.int32).to(device)
+        rounded = [
+            torch.fake_quantize_per_tensor_affine(x, 0.125, 3, 0, 15),
+            torch.fake_quantize_per_tensor_affine(x, scales[0], zeros[0], 0, 255),
+            torch.fake_quantize_per_channel_affine(x, scales, zeros, 1, 0, 255),
+        ]
+        products = torch._int_mm(a, b), torch._weight_int8pack_mm(x.detach(), a, scales)
+        return products, rounded, torch.autograd.grad(sum(rounded).sum(), x)
+
+    assert_like_cpu(program)
+
+
+@pytest.mark.parametrize("concatenated", [False, True])
+def test_ctc_with_repeats_empty_and_impossible_targets(concatenated):
+    def program(device, lengths=(4, 0, 3, 2)):
+        logits = torch.randn(9, 4, 5).to(device).requires_grad_()
+        targets = torch.tensor([[1, 1, 2, 2], [3, 3, 3, 3], [4, 4, 4, 1], [2, 3, 1, 1]])
+        if concatenated:
+            targets = torch.cat([row[:n] for row, n in zip(targets, lengths, strict=True)])
+        given = logits.log_softmax(2), targets.to(device), [9, 5, 4, 7], lengths
+        loss = F.ctc_loss(*given, reduction="none", zero_infinity=True)
+        return loss, torch.autograd.grad(loss.sum(), logits)
+
+    assert_like_cpu(program)
+    torch.tpu.reset_stats()
+    assert_like_cpu(lambda device: program(device, (2, 4, 2, 1)))
+    assert count("compiles") == 0
+
+
+def test_fractional_pooling_with_given_samples():
+    def program(device):
+        results = []
+        for pool, shape in (
+            (F.fractional_max_pool2d, (9, 14)),
+            (F.fractional_max_pool3d, (7, 9, 12)),
+        ):
+            x = torch.randn(2, 3, *shape).to(device).requires_grad_()
+            samples = torch.rand(2, 3, len(shape)).to(device)
+            y, indices = pool(x, 2, 4, return_indices=True, _random_samples=samples)
+            results.append((y, indices, torch.autograd.grad(y.square().sum(), x)))
+        return results
+
+    assert_like_cpu(program)
+
+
+def test_histograms_of_whole_numbers_on_their_edges():
+    x = torch.arange(42.0)
+    assert_like_cpu(
+        lambda device: [
+            x.to(device).histc(41),
+            x.to(device).histogram(41),
+            x.to(device).histc(7, 3, 24),
+        ]
+    )
+    assert x.long().to(DEVICE).histc(6, 0, 41).tolist() == [7] * 6  # integers, as on CUDA
+
+
+@pytest.mark.parametrize("hermitian", [False, True])
+def test_ldl_of_indefinite_matrices_has_lapacks_pivots(hermitian):
+    def program(device):
+        a = torch.randn(3, 9, 9, dtype=torch.cdouble)
+        a = (a + (a.mH if hermitian else a.mT)) * (1 - 0.9 * torch.eye(9))
+        factors, pivots = torch.linalg.ldl_factor(a.to(device), hermitian=hermitian)
+        assert (pivots < 0).any()
+        sides = torch.randn(3, 9, 2, dtype=torch.cdouble).to(device)
+        return factors, pivots, torch.linalg.ldl_solve(factors, pivots, sides, hermitian=hermitian)
+
+    assert_like_cpu(program)
+
+
+def test_low_rank_factorisations_recover_a_matrix_of_that_rank():
+    a = torch.randn(12, 3) @ torch.randn(3, 9)
+    u, s, v = torch.svd_lowrank(a.to(DEVICE), q=3)
+    assert_matches(u * s @ v.T, a)
+    assert_matches(torch.pca_lowrank(a.to(DEVICE), q=3, center=False)[1], a.svd().S[:3])
+
+
+GROWING = {
+    "cumsum": lambda x: x.cumsum(0),
+    "cummax": lambda x: x.cummax(0),
+    "sort": lambda x: x.sort(),
+    "solve": lambda x: torch.linalg.solve_ex(x, x),
+    "eigh": torch.linalg.eigh,
+    "svd": torch.linalg.svd,
+    "ldl": torch.linalg.ldl_factor_ex,
+    "matrix_exp": torch.matrix_exp,
+    "float64 fft": lambda x: torch.fft.rfft(x.double()),
+    "ctc": lambda x: F.ctc_loss(x[:, None], torch.ones(1, 2).long(), [len(x)], [2]),
+    "lstm": torch.nn.LSTM,
+    "gru": torch.nn.GRU,
+    "rnn": torch.nn.RNN,
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_programs_do_not_grow_with_sizes(name):
+    def lines(size):
+        x, op = torch.randn(size, size).to(DEVICE), GROWING[name]
+        if not isinstance(op, type):
+            return program_text(lambda: op(x)).count("\n")
+        layer = op(size, 4).to(DEVICE)
+        return program_text(
+            lambda: torch.autograd.grad(layer(x)[0].sum(), layer.weight_hh_l0)
+        ).count("\n")
+
+    assert 0 < lines(48) <= lines(12)
+
+
+SPARSE = {
+    "sparse_coo": lambda x: x.to_sparse(),
+    "sparse_coo tensors": lambda x: x.cpu().to_sparse().to(DEVICE),
+    "sparse_csr": lambda x: x.cpu().to_sparse_csr().to(DEVICE) @ x,
+    "sparse_bsc": lambda x: x.to_sparse_bsc(1),
+    "quantized": lambda x: torch.quantize_per_tensor(x, 1.0, 0, torch.qint8),
+    "quantized tensors": lambda x: x.new_empty(2, dtype=torch.qint8),
+}
+
+
+@pytest.mark.parametrize("layout", SPARSE)
+def test_other_layouts_are_refused_by_name(layout):
+    with pytest.raises(NotImplementedError, match=f"tpu device does not support .*{layout}"):
+        SPARSE[layout](torch.eye(2).to(DEVICE))

@@ -23,6 +23,11 @@ def empty(dtype=torch.float32):
         (lambda x: x.cauchy_(1, 2), stats.cauchy(1, 2)),
         (lambda x: x.log_normal_(0, 0.5), stats.lognorm(0.5)),
         (lambda x: torch.normal(x.fill_(2), x + 1), stats.norm(2, 3)),
+        (lambda x: torch._standard_gamma(x.fill_(0.3)), stats.gamma(0.3)),
+        (lambda x: torch._standard_gamma(x.fill_(5000)), stats.gamma(5000)),
+        (lambda x: torch.distributions.Beta(x.fill_(0.5), x + 2).sample(), stats.beta(0.5, 2.5)),
+        (lambda x: torch.randn_like(x + 0j).imag, stats.norm(0, 0.5**0.5)),
+        (lambda x: torch.rand_like(x + 0j).imag, stats.uniform()),
         (lambda x: F.rrelu(x.fill_(-1), 0.1, 0.5, training=True), stats.uniform(-0.5, 0.4)),
     ],
 )
@@ -55,6 +60,29 @@ def test_geometric():
     counts = empty(torch.long).geometric_(0.5).clamp(max=4).bincount().cpu()
     assert counts[0] == 0
     assert stats.chisquare(counts[1:], [N / 2, N / 4, N / 8, N / 8]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("draw", "distribution"),
+    [
+        *[(torch.poisson, stats.poisson(rate)) for rate in (0.4, 9.9, 10, 150, 1e6)],
+        *[(torch.binomial, stats.binom(*given)) for given in ((7, 0.3), (40, 0.5), (10**5, 0.99))],
+    ],
+)
+def test_counts(draw, distribution):
+    x = draw(*(empty().fill_(parameter) for parameter in distribution.args)).cpu()
+    edges = sorted({*distribution.ppf([0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99])})
+    shares = torch.tensor([0, *distribution.cdf(edges), 1]).diff()
+    counts = torch.bucketize(x, torch.tensor(edges).float()).bincount(minlength=len(shares))
+    assert stats.chisquare(counts, shares * N).pvalue > 1e-3
+
+
+def test_counts_that_are_certain():
+    n, p = torch.tensor([[0.0, 5, 5, 500], [0.5, 0, 1, 1]]).to(DEVICE)
+    assert torch.binomial(n, p).tolist() == [0, 0, 5, 500]
+    assert not torch.poisson(n * 0).any()
+    with pytest.raises(RuntimeError, match="Poisson rate"):
+        torch.poisson(-n).cpu()
 
 
 def test_multinomial():
@@ -152,8 +180,12 @@ def test_new_draws_compile_nothing():
 
 
 def test_an_op_on_the_cpu_follows_the_device_seed(fallback_allowed):
+    library = torch.library.Library("test_random", "DEF")
+    library.define("counts(Tensor rates, Generator? generator=None) -> Tensor")
+    library.impl("counts", torch.poisson, "CPU")
+
     def draw(seed):
         torch.tpu.manual_seed(seed)
-        return torch.poisson(torch.full([20], 9.0, device=DEVICE)).tolist()
+        return torch.ops.test_random.counts(torch.full([20], 9.0, device=DEVICE)).tolist()
 
     assert draw(1) == draw(1) != draw(2)

@@ -209,31 +209,31 @@ def test_a_pending_tensor_passes_between_threads():
 
 def test_the_fallback_is_right_counted_and_warned_about_once(fallback_allowed):
     def program(device):
-        x = torch.rand(3, 3).to(device).requires_grad_()
-        out = torch.empty(0, device=device)
-        torch.special.airy_ai(x.detach().T, out=out)
-        return out, torch.special.airy_ai(x.detach() + 1) * 2
+        x = torch.rand(3, 3).to(device)
+        out = [torch.empty(0, dtype=torch.cfloat, device=device) for _ in range(2)]
+        torch.linalg.eig(x.T, out=out)
+        return out, torch.linalg.eig(x + 1).eigenvalues * 2
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_like_cpu(program)
-    assert count("cpu_fallbacks") == {"aten::special_airy_ai": 2}
+    assert count("cpu_fallbacks") == {"aten::linalg_eig": 2}
     assert len(caught) <= 1
     stderr = run_script(
         """
         import warnings
         warnings.simplefilter("always")
         for _ in range(3):
-            torch.special.airy_ai(torch.ones(2, device="tpu"))
+            torch.linalg.eig(torch.eye(2, device="tpu"))
         """,
         TORCH_TPU_FALLBACK=None,
     ).stderr
-    assert stderr.count("special_airy_ai has no lowering") == 1
+    assert stderr.count("linalg_eig has no lowering") == 1
 
 
 def test_the_fallback_can_be_forbidden():
-    with pytest.raises(NotImplementedError, match=r"special_airy_ai.*TORCH_TPU_FALLBACK=error"):
-        torch.special.airy_ai(torch.ones(2, device=DEVICE))
+    with pytest.raises(NotImplementedError, match=r"linalg_eig.*TORCH_TPU_FALLBACK=error"):
+        torch.linalg.eig(torch.eye(2, device=DEVICE))
 
 
 def test_the_dump_holds_each_program_once_with_aten_names(tmp_path):

@@ -78,10 +78,7 @@ void Kernel::prepare_output(const at::Tensor& output, const Layout& layout,
   }
   // Filling an expanded tensor is allowed, since every write to a place is the same.
   const bool fills = binding_->slots[0].param == ops::Param::Shape && binding_->random < 0;
-  if (!fills) {
-    at::assert_no_internal_overlap(output);
-    check_overlap(output, arguments, form_ == Form::Out && reads_anywhere(op_.schema().name()));
-  }
+  if (!fills) at::assert_no_internal_overlap(output);
   if (output.sizes() != c10::IntArrayRef(layout.sizes)) {
     const auto is_output = [&](const c10::IValue& value) {
       return value.isTensor() && value.toTensor().is_same(output);
@@ -92,6 +89,8 @@ void Kernel::prepare_output(const at::Tensor& output, const Layout& layout,
     at::native::resize_output(output, layout.sizes);
     output.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes, layout.strides);
   }
+  if (!fills)
+    check_overlap(output, arguments, form_ == Form::Out && reads_anywhere(op_.schema().name()));
 }
 
 void Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {

@@ -115,8 +115,8 @@ void register_kernels() {
   register_segment_kernels(aten);
   register_solver_kernels(aten, own);
   register_storage_kernels(aten);
-  register_lstm(aten, library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1),
-                own);
+  register_recurrent_layers(
+      aten, library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1), own);
 
   const auto add = [&]<typename Functor>(const c10::OperatorHandle& op, const Functor& kernel) {
     if (op.hasKernelForDispatchKey(kKey)) return;

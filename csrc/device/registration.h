@@ -25,7 +25,7 @@ void register_ctc_kernels(torch::Library& aten, torch::Library& own);
 void register_derived_kernels(torch::Library& aten);
 void register_factory_kernels(torch::Library& aten, torch::Library& own);
 void register_histogram_kernels(torch::Library& aten);
-void register_lstm(torch::Library& aten, torch::Library& autograd, torch::Library& own);
+void register_recurrent_layers(torch::Library& aten, torch::Library& autograd, torch::Library& own);
 void register_optimizer_kernels(torch::Library& aten, torch::Library& own);
 void register_refusals(torch::Library& aten);
 void register_segment_kernels(torch::Library& aten);

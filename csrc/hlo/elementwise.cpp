@@ -68,6 +68,8 @@ Value convert(Value x, DType dtype) {
     return complex(convert(real(x), real_type(dtype)), convert(imag(x), real_type(dtype)));
   }
   if (is_complex(from)) return convert(real(x), dtype);
+  // XLA takes a product with a converted mask for a selection, in which NaN times false is 0.
+  if (from == DType::Bool && is_float(dtype)) return select(x, constant(x.builder(), dtype, 1), 0);
   // XLA saturates a float that is out of range, where C++ on the CPU wraps it through an int.
   if (is_float(from) && is_integer(dtype) && byte_size(dtype) < 4) x = convert(x, DType::I32);
   if (from != DType::F32 && is_float(dtype) && byte_size(dtype) < 4) x = convert(x, DType::F32);

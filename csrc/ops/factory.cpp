@@ -29,17 +29,19 @@ LOWER("torch_tpu::eye_", [](Op& op, const Type& self) {
 });
 
 // With a base, its powers. Each half counts from its own end, so that both ends are exact.
-LOWER("torch_tpu::linspace_",
-      [](Op& op, const Type& self, Operand start, Operand end, std::optional<double> base) {
-        accept_only(is_inexact(self.dtype), "not implemented for ", self.dtype);
-        const DType dtype = widened(self.dtype);
-        const int64_t last = std::max<int64_t>(self.numel() - 1, 1);
-        const Value i = iota(op.builder(), {index_type(last), {self.numel()}}, 0);
-        const Value step = (end.to(dtype) - start.to(dtype)) / last;
-        const Value points = select(2 * i < last, start.to(dtype) + step * convert(i, dtype),
-                                    end.to(dtype) - step * convert(last - i, dtype));
-        return reshape(convert(base ? power(*base, points) : points, self.dtype), self.dims);
-      });
+LOWER("torch_tpu::linspace_", [](Op& op, const Type& self, Operand start, Operand end,
+                                 std::optional<double> base) {
+  accept_only(is_inexact(self.dtype), "not implemented for ", self.dtype);
+  const DType dtype = widened(self.dtype);
+  const int64_t last = std::max<int64_t>(self.numel() - 1, 1);
+  const Value i = iota(op.builder(), {index_type(last), {self.numel()}}, 0);
+  // The barrier keeps XLA from dividing by way of a reciprocal, which makes 41 / 41 less than 1.
+  const Value steps = optimization_barrier({constant(op.builder(), real_type(dtype), last)})[0];
+  const Value step = (end.to(dtype) - start.to(dtype)) / convert(steps, dtype);
+  const Value points = select(2 * i < last, start.to(dtype) + step * convert(i, dtype),
+                              end.to(dtype) - step * convert(last - i, dtype));
+  return reshape(convert(base ? power(*base, points) : points, self.dtype), self.dims);
+});
 
 }  // namespace
 }  // namespace torch_tpu::ops

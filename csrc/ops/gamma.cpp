@@ -1,6 +1,7 @@
 // The incomplete gamma function, and the implicit gradients of gamma and Dirichlet draws.
 #include "ops/gamma.h"
 
+#include <cmath>
 #include <numbers>
 
 namespace torch_tpu::ops {
@@ -78,6 +79,20 @@ Value temme(Value a, Value x, bool upper) {
   return chlo("chlo.erfc", {side * eta * sqrt(a / 2)}) / 2 + side * rest;
 }
 
+// Q(a, x) for a small shape and x below about 1, where 1 - P would cancel.
+constexpr double kSmallShape = 0.05;
+Value small_upper(Value a, Value x) {
+  Value log_factorial = full_like(a, 0);  // over -a
+  for (int k = 12; k >= 2; --k) log_factorial = -a * (log_factorial + std::riemann_zeta(k) / k);
+  const Value u = a * (log(x) + log_factorial + std::numbers::egamma);
+  const Value sum = for_loop(20, {full_like(x, 0), full_like(x, 1)}, [&](Value i, const Values& s) {
+    const Value n = convert(i + 1, x.dtype());
+    const Value term = s[1] * -x / n;
+    return Values{s[0] + term / (a + n), term};
+  })[0];
+  return -expm1(u) - exp(u) * a * sum;
+}
+
 template <bool kUpper>
 Value incomplete_gamma(Value shape, Value point) {
   const Dims dims = broadcast_shapes(real_float(shape).dims(), point.dims());
@@ -86,8 +101,9 @@ Value incomplete_gamma(Value shape, Value point) {
   const IncompleteGamma parts(a, x);
   const Value tail = exp(log_gamma_weight(a, x)) *
                      select(parts.low, parts.series.value / a, 1 / parts.fraction.value);
-  const Value y = select(a < kLargeShape, select(kUpper ? parts.low : ~parts.low, 1 - tail, tail),
-                         temme(a, x, kUpper));
+  Value y = select(a < kLargeShape, select(kUpper ? parts.low : ~parts.low, 1 - tail, tail),
+                   temme(a, x, kUpper));
+  if (kUpper) y = select(parts.low & (a < kSmallShape), small_upper(a, x), y);
   const Value none = eq(x, 0) | eq(a, kInfinity);
   const Value all = eq(a, 0) | eq(x, kInfinity);
   const Value undefined = (a < 0) | (x < 0) | (eq(a, x) & none & all) | (eq(a, 0) & is_nan(x));

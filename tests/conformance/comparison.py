@@ -22,7 +22,9 @@ def _within_the_cpus_error(ours, theirs, exact):
     # Where the CPU's rounding alone has made or hidden a NaN or an overflow, either will do.
     rounded = exact.to(theirs.dtype)
     same = (ours == rounded) | (ours.isnan() & rounded.isnan())
-    theirs = rounded.where((_finite(ours) != _finite(theirs)) & (_finite(ours) | same), theirs)
+    theirs = rounded.where(
+        ~_finite(theirs) & (_finite(ours) | same) | ~_finite(ours) & same, theirs
+    )
     finite = _finite(theirs)
     torch.testing.assert_close(ours[~finite], theirs[~finite], equal_nan=True)
     ours, theirs, exact = (x.to(exact.dtype).where(finite, 0) for x in (ours, theirs, exact))

@@ -12,7 +12,7 @@ from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_map_only
 
 from conformance.extremes import extreme_samples
-from conformance.invariants import shown
+from conformance.invariants import shown, shown_gradients
 from conformance.trial import Place, Trial, gradients, some, tensors_in
 
 ENTRIES = {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
@@ -29,11 +29,13 @@ _SPREADS = re.compile(
     r"|linalg\.(?!cross|diagonal|multi_dot|vander|vecdot|vector_norm)|norm\.nuc|.*embedding_bag"
 )
 # Whether an infinity stays one in these, or becomes NaN, depends on the order of a sum.
-_SUMS = re.compile(r"(std|var)_mean|_?(native|batch)_.*norm|.*grid_sample")
+_SUMS = re.compile(r"(std|var)_mean|_?(native|batch)_.*norm|.*grid_sample|prod")
 
 
+# For inputs that are not contiguous, the CPU's strides depend on which of its libraries it picks.
+_BY_BACKEND = re.compile(r"nn\.functional\.(conv|scaled_dot_product_attention)")
 # The database says that these take out=, but on the CPU they refuse it or leave it unwritten.
-_NO_OUT = ("_batch_norm_with_update", "histogramdd", "fft.ihfft2", "fft.ihfftn")
+_NO_OUT = ("equal", "_batch_norm_with_update", "histogramdd", "fft.ihfft2", "fft.ihfftn")
 
 
 def supports(entry, dtype):
@@ -73,7 +75,8 @@ def _call(entry, sample, place):
     first, args, kwargs = given = _arguments(entry, sample, place)
     results = entry.op(first, *args, **kwargs)
     yield shown(entry.name, results, first, args, kwargs)
-    yield gradients(sample.output_process_fn_grad(results), given)
+    found = gradients(sample.output_process_fn_grad(results), given)
+    yield shown_gradients(entry.name, found, first, kwargs)
 
 
 def _survive(entry, sample, place):
@@ -116,7 +119,9 @@ def _permuted(x):
 def _rearranged(sample, arrange):
     changed = copy.copy(sample)
     changed.input, changed.args, changed.kwargs = tree_map_only(
-        lambda x: isinstance(x, torch.Tensor) and x.layout == torch.strided, arrange, (sample.input, sample.args, sample.kwargs)
+        lambda x: isinstance(x, torch.Tensor) and x.layout == torch.strided,
+        arrange,
+        (sample.input, sample.args, sample.kwargs),
     )
     return changed
 
@@ -147,10 +152,11 @@ def trials(name, dtype, limit, variants):
             changed,
             ("noncontiguous", "noncontiguous backward")[: 1 + backward],
             checks_errors=False,
+            has_fixed_strides=not _BY_BACKEND.match(name),
         )
         if entry.inplace_variant and not sample.broadcasts_input:
             yield trial(sample, ("in place",), _call_in_place)
-        if entry.supports_out and name not in _NO_OUT:
+        if entry.supports_out and name not in _NO_OUT and not sample.kwargs.get("as_tuple"):
             call = functools.partial(_call_with_out, strided=i % 2)
             yield trial(sample, ("out",), call, checks_errors=False)
     for sample in extreme_samples(entry, dtype, chosen):

@@ -1,0 +1,100 @@
+"""Writes the coverage tables into a page of the docs, between its two markers."""
+
+from importlib.metadata import version
+
+from conformance.cases import DATABASES, DTYPES
+from conformance.expected import FAILURES, ON_THE_CPU
+
+BEGIN, END = "<!-- Written by `make conformance` -->", "<!-- End -->"
+TITLES = {"op": "op_db", "foreach": "foreach", "module": "module_db", "optim": "optim_db"}
+
+
+def _table(header, rows):
+    rule = ["--:" if isinstance(cell, int) else "---" for cell in rows[0]]
+    cells = [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *cells])
+
+
+def _passes(outcome, *aspects):
+    return all(failed.removesuffix(" strides") not in aspects for failed in outcome["failures"])
+
+
+def _on_device(outcome, *aspects):
+    return _passes(outcome, *aspects) and not outcome["fallbacks"].keys() & aspects
+
+
+def _row(pairs):
+    """Of the outcomes on the plugin and in the rehearsal, for each case."""
+    ran = [outcome for outcome, _ in pairs]
+    differentiable = [outcome for outcome in ran if "backward" in outcome["trials"]]
+    on_device = sum(_on_device(outcome, "forward") for outcome in ran)
+    passed = sum(_passes(outcome, "forward") for outcome in ran)
+    return [
+        len(ran),
+        sum(outcome["trials"].get("forward", 0) for outcome in ran),
+        on_device,
+        passed - on_device,
+        len(ran) - passed,
+        len(differentiable),
+        sum(_on_device(outcome, "forward", "backward") for outcome in differentiable),
+        sum(_on_device(tpu, "forward", "backward", "compile time") for _, tpu in pairs),
+    ]
+
+
+def _names(words):
+    return "any" if words == "*" else ", ".join(f"`{word}`" for word in words.split())
+
+
+def _samples(outcomes, stage, cases):
+    limits = [outcomes[stage, str(case)]["samples"] for case in cases]
+    fewest = min((limit for limit in limits if limit is not None), default=None)
+    return "every sample" if fewest is None else f"up to {fewest} samples an entry"
+
+
+def _tables(cases, outcomes):
+    rows = []
+    for database in DATABASES:
+        for dtype in DTYPES:
+            chosen = [case for case in cases if (case.database, case.dtype) == (database, dtype)]
+            pairs = [(outcomes["plugin", str(case)], outcomes["v5e", str(case)]) for case in chosen]
+            if pairs:
+                rows.append([TITLES[database], dtype, *_row(pairs)])
+    single = [case for case in cases if case.dtype == "float32"]
+    others = [case for case in cases if case.dtype != "float32"]
+    bounded = [case.name for case in single if outcomes["plugin", str(case)]["bounded"]]
+    header = "Database,Dtype,Entries,Samples,Device,Fallback,Fail,Differentiable,Backward,v5e"
+    return [
+        f"With torch {version('torch').partition('+')[0]} and libtpu {version('libtpu')}. "
+        f"The CPU plugin ran {_samples(outcomes, 'plugin', single)} in float32, and "
+        f"{_samples(outcomes, 'plugin', others)} in the other dtypes. libtpu compiled "
+        f"{_samples(outcomes, 'v5e', single)} in float32, and "
+        f"{_samples(outcomes, 'v5e', others)} in the others.",
+        _table(header.split(","), rows),
+        "### Ops that run on the CPU",
+        _table(
+            ["Ops", "Dtypes", "Reason"],
+            [[_names(ops), _names(dtypes), reason] for ops, dtypes, reason in ON_THE_CPU],
+        ),
+        "### Expected failures",
+        _table(
+            ["Entries", "Dtypes", "In", "Reason"],
+            [
+                [
+                    _names(each.names),
+                    _names(each.dtypes),
+                    each.aspects.replace("*", "all"),
+                    each.reason,
+                ]
+                for each in FAILURES
+            ],
+        ),
+        "### Float32 entries held to the CPU's own error",
+        _names(" ".join(sorted(bounded))),
+    ]
+
+
+def write(cases, outcomes, page):
+    text = page.read_text()
+    before, after = text.partition(BEGIN)[0], text.partition(END)[2]
+    page.write_text("\n\n".join([before + BEGIN, *_tables(cases, outcomes), END + after]))
+    return page

@@ -108,7 +108,7 @@ class Run:
                     exact = functools.partial(lambda s, i: self._exact[s][i], stage, i)
                     if compare_values(self.trial, ours, theirs, exact):
                         self.bounded.append(aspect)
-                    if aspect in STRIDED:
+                    if aspect in STRIDED and self.trial.has_fixed_strides:
                         with self._testing(f"{aspect} strides"):
                             compare_strides(ours, theirs)
                 if self.trial.agreement == "seeded" and aspect == "forward":

@@ -61,7 +61,8 @@ class Trial:
     agreement: str = "values"
     #: The entry's own, as arguments of assert_close.
     tolerance: dict | None = None
-    #: Whether to go on if the CPU raises.
+    has_fixed_strides: bool = True
+    #: If not, a stage that raises on the CPU is left out.
     checks_errors: bool = True
 
 

@@ -1,0 +1,111 @@
+"""A seeded part of `make conformance` that touches every entry, and tests of its own checks."""
+
+import dataclasses
+import json
+import os
+import random
+import subprocess
+import sys
+from collections import defaultdict
+
+import pytest
+import torch
+from conformance import workers
+from conformance.__main__ import options_for
+from conformance.cases import DTYPES, Case, all_cases
+from conformance.expected import FAILURES, ON_THE_CPU, expected_failures, surprises
+from conformance.running import run_trials
+from conformance.trial import Trial
+from support import ROOT
+
+CASES = all_cases()
+
+
+def subset():
+    """Each entry's first dtype with the variants, and one more without."""
+    by_entry = defaultdict(list)
+    for case in CASES:
+        by_entry[case.database, case.name].append(case)
+    for first, *others in by_entry.values():
+        yield pytest.param(first, 1, id=str(first))
+        for case in random.Random(first.name).sample(others, min(len(others), 1)):
+            yield pytest.param(case, 0, id=str(case))
+
+
+@pytest.mark.parametrize(("case", "variants"), list(subset()))
+def test_some_samples(case, variants, fallback_allowed):
+    options = {"limit": 2, "variants": variants}
+    if expected := expected_failures(case):  # the sample that fails must be among them
+        options = options_for("plugin", case, None if expected & {"forward", "backward"} else 2)
+    assert surprises(case, dataclasses.asdict(case.run(**options))) == []
+
+
+def test_the_lists_name_what_exists():
+    for failure in FAILURES:
+        for name in failure.names.split():
+            dtypes = {case.dtype for case in CASES if case.name == name}
+            assert dtypes, name
+            assert failure.dtypes == "*" or set(failure.dtypes.split()) <= set(DTYPES)
+    for ops, _, _ in ON_THE_CPU:
+        assert all(hasattr(torch.ops.aten, op) for op in ops.split())
+
+
+def failures_of(on_cpu, on_device, aspect="forward"):
+    def stages(place):
+        x = place(torch.arange(6.0).view(2, 3))
+        yield [(on_cpu if place.device == "cpu" else on_device)(x)]
+
+    return run_trials([Trial("planted", (aspect,), stages)]).failures
+
+
+@pytest.mark.parametrize(
+    ("wrong", "failed"),
+    [
+        (lambda x: x * 1.0001, "forward"),
+        (lambda x: x / x * x, "forward"),
+        (lambda x: x.double(), "forward"),
+        (lambda x: x.view(3, 2), "forward"),
+        (lambda x: x[torch.tensor([0, 2])], "forward"),
+        (lambda x: x.T.contiguous().T, "forward strides"),
+    ],
+)
+def test_a_wrong_result_is_caught(wrong, failed):
+    assert list(failures_of(torch.clone, wrong)) == [failed]
+
+
+def test_a_missing_or_different_error_is_caught():
+    def bad(x):
+        return x.sum(5)
+
+    assert not failures_of(bad, bad, "errors")
+    assert failures_of(bad, torch.clone, "errors")
+    assert failures_of(bad, lambda x: x @ x, "errors")
+
+
+def test_an_unexpected_pass_and_an_unlisted_fallback_are_surprises():
+    passed = {"trials": {"forward": 1, "errors": 1}, "failures": {}}
+    assert surprises(Case("op", "to_sparse", "float32"), passed)
+    assert surprises(Case("op", "narrow_copy", "float32"), passed)
+    assert not surprises(Case("op", "add", "float32"), passed)
+    assert surprises(
+        Case("op", "add", "float32"), passed | {"fallbacks": {"forward": ["aten::add"]}}
+    )
+
+
+def test_a_crashed_worker_costs_one_case():
+    options = {"limit": 1, "variants": 0}
+    jobs = [(Case("op", name, "float32"), options) for name in ("no such entry", "neg")]
+    (_, crashed), (_, passed) = workers.run_in_parallel(jobs, 1, {})
+    assert list(crashed["failures"]) == ["process"]
+    assert (passed["failures"], passed["trials"]) == ({}, {"forward": 1, "backward": 1})
+
+
+def test_a_run_resumes(tmp_path):
+    done = {"trials": {}, "failures": {}, "samples": None}
+    results = tmp_path / "results.jsonl"
+    results.write_text(json.dumps(["plugin", "op-neg-int32", done]) + '\n["plugin", "op-neg-int6')
+    command = ["conformance", "--match", "op-neg-int", "--stages", "plugin", "--results", results]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])}
+    printed = subprocess.check_output([sys.executable, "-m", *command], env=environment, text=True)
+    assert "1 of 2 cases to run" in printed
+    assert json.loads(results.read_text().splitlines()[-1])[1] == "op-neg-int64"

@@ -44,6 +44,9 @@ Binding::Binding(c10::OperatorHandle handle, const ops::Lowering& lowering)
       slot = {lowering.params[*next], *next};
       ++next;
     }
+    if (argument.name() == "dtype" && op.schema().name().find("norm") == std::string::npos) {
+      dtype = static_cast<int>(slots.size());
+    }
     for (const char* name : {"self", "other", "element", "test_element"}) {
       slot.promotes |= argument.name() == name;
     }

@@ -28,6 +28,7 @@ struct Binding {
   std::vector<Slot> slots;          // one for each argument of the schema
   int random = -1, precision = -1;  // positions among the lowering's parameters
   int generator = -1;               // index among the schema's arguments
+  int dtype = -1;  // the same, of a dtype that defaults to that of the tensor written
   bool takes_indices = false;
   bool structured;
 };

@@ -2,6 +2,7 @@
 #include <ATen/ops/_cdist_backward.h>
 #include <ATen/ops/_cdist_forward.h>
 #include <ATen/ops/_scaled_mm.h>
+#include <ATen/ops/abs.h>
 #include <ATen/ops/pixel_shuffle_native.h>
 #include <ATen/ops/pixel_unshuffle_native.h>
 #include <ATen/ops/triu_indices.h>
@@ -43,6 +44,13 @@ Tensor in_same_format(const Tensor& self, int64_t factor) {
   return kRearrange(self, factor).contiguous(self.suggest_memory_format());
 }
 
+Tensor& abs_in_place(Tensor& self) {
+  TORCH_CHECK(!self.is_complex(), "In-place abs is not supported for complex tensors.");
+  return at::abs_out(self, self);
+}
+
+Tensor& conjugate_in_place(Tensor& self) { return self.copy_(self.conj_physical()); }
+
 // torch.nn.functional.scaled_mm
 Tensor scaled_mm(const Tensor& a, const Tensor& b, at::TensorList scale_a, at::IntArrayRef recipe_a,
                  at::IntArrayRef /*swizzle_a*/, at::TensorList scale_b, at::IntArrayRef recipe_b,
@@ -64,6 +72,8 @@ void register_derived_kernels(torch::Library& aten) {
   aten.impl("_pdist_backward", TORCH_FN(pdist_backward));
   aten.impl("pixel_shuffle", TORCH_FN(in_same_format<at::native::math_pixel_shuffle>));
   aten.impl("pixel_unshuffle", TORCH_FN(in_same_format<at::native::math_pixel_unshuffle>));
+  aten.impl("abs_", TORCH_FN(abs_in_place));
+  aten.impl("conj_physical_", TORCH_FN(conjugate_in_place));
   aten.impl("_scaled_mm_v2", TORCH_FN(scaled_mm));
   for (const char* name :
        {"_scaled_mm_v2.out", "_addmm_activation.out", "adaptive_avg_pool2d.out",

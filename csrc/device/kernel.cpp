@@ -35,15 +35,6 @@ void draw_key(Call& call, const Binding& binding, Arguments arguments) {
   call.scalars.back() = {ops::Number::of(static_cast<int64_t>(key >> 32))};
 }
 
-// With dtype=None, an op that takes a dtype computes in that of its out= tensor.
-void take_dtype_from_out(const c10::FunctionSchema& schema, std::span<c10::IValue> arguments,
-                         const at::Tensor& out) {
-  const std::optional<int> index = schema.argumentIndexWithName("dtype");
-  if (index && arguments[*index].isNone() && schema.name().find("norm") == std::string::npos) {
-    arguments[*index] = out.scalar_type();
-  }
-}
-
 // The ops whose out= the CPU keeps apart from all their inputs.
 bool reads_anywhere(const std::string& name) {
   constexpr std::array kNames{"aten::cat", "aten::gather", "aten::index_select", "aten::take"};
@@ -99,7 +90,9 @@ void Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
   const size_t first = stack.size() - schema.arguments().size();
   const std::span<c10::IValue> arguments(&stack[first], binding.slots.size());
   const size_t first_output = form_ == Form::Out ? first + arguments.size() : first;
-  if (form_ == Form::Out) take_dtype_from_out(schema, arguments, stack[first_output].toTensor());
+  if (form_ != Form::Functional && binding.dtype >= 0 && arguments[binding.dtype].isNone()) {
+    arguments[binding.dtype] = stack[first_output].toTensor().scalar_type();
+  }
 
   Call call(binding, arguments);
   const std::shared_ptr<const Signature> signature = signature_of(binding, call, arguments);

@@ -166,11 +166,6 @@ struct DotAxes {
 /// The result's axes are the batch axes, then the other axes of `lhs`, then those of `rhs`.
 Value dot_general(Value lhs, Value rhs, const DotAxes& axes, Precision precision, DType result);
 
-/// A product of matrices in which the axis `ragged` of `lhs` is split into groups of `sizes`. If
-/// that is its rows, `rhs` has a matrix for each group; if its columns, the result does.
-Value ragged_dot(Value lhs, Value rhs, Value sizes, int64_t ragged, Precision precision,
-                 DType result);
-
 /// Each layout lists the positions of: batch (for the kernel, output feature), feature (input
 /// feature), and the spatial axes.
 struct ConvolutionLayout {

@@ -92,8 +92,14 @@ POINTWISE("softplus_backward", Widened, [](Value grad, Value x, Value beta, Valu
   return select(x * beta > limit, grad, grad * logistic(x * beta));
 });
 
-POINTWISE("hardtanh", Exact, [](Value x, Operand low, Operand high) {
-  accept_only(is_float(x.dtype()) || is_signed(x.dtype()), "not implemented for ", x.dtype());
+POINTWISE("hardtanh", Exact, [](Op& op, Value x, Operand low, Operand high) {
+  accept_only(is_float(x.dtype()) || is_integer(x.dtype()), "not implemented for ", x.dtype());
+  if (is_unsigned(x.dtype())) {
+    op.guard([a = low.index(), b = high.index()](std::span<const Number> numbers) {
+      require(numbers[a].real > -1 && numbers[b].real > -1,
+              "cannot do hardtanh on an unsigned type with negative limits");
+    });
+  }
   return clamp(low.to(x.dtype()), x, high.to(x.dtype()));
 });
 POINTWISE("hardtanh_backward", Widened, [](Value grad, Value x, Value low, Value high) {

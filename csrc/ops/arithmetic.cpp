@@ -86,8 +86,8 @@ Value integer_power(Value base, Value exponent) {
 
 Value pow(Value base, Value exponent) {
   if (is_integer(base.dtype())) return integer_power(base, exponent);
-  if (is_complex(base.dtype())) return exp(exponent * log(base));
-  return power(base, exponent);
+  if (!is_complex(base.dtype())) return power(base, exponent);
+  return select(eq(base, 0) & (real(exponent) > 0), 0, exp(exponent * log(base)));
 }
 POINTWISE("pow.Tensor_Tensor pow.Scalar", Widened, pow);
 

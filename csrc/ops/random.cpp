@@ -184,7 +184,7 @@ Values dropout(Op& op, Random key, Value input, Operand probability, std::option
 }
 LOWER("native_dropout", dropout, Strides::LikeFirst);
 
-POINTWISE("native_dropout_backward", Widened,
+POINTWISE("native_dropout_backward", Float,
           [](Value grad, Value kept, Value scale) { return grad * kept * scale; });
 
 }  // namespace

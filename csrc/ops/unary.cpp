@@ -29,13 +29,23 @@ POINTWISE("tanh", Float, [](Value x) { return tanh(x); });
 POINTWISE("asin", Float, [](Value x) { return chlo("chlo.asin", {x}); });
 POINTWISE("acos", Float, [](Value x) { return chlo("chlo.acos", {x}); });
 POINTWISE("atan", Float, [](Value x) { return chlo("chlo.atan", {x}); });
-POINTWISE("sinh", Float, [](Value x) { return chlo("chlo.sinh", {x}); });
-POINTWISE("cosh", Float, [](Value x) { return chlo("chlo.cosh", {x}); });
 POINTWISE("asinh", Float, [](Value x) { return chlo("chlo.asinh", {x}); });
 POINTWISE("acosh", Float, [](Value x) { return chlo("chlo.acosh", {x}); });
 POINTWISE("atanh", Float, [](Value x) { return chlo("chlo.atanh", {x}); });
 POINTWISE("erf", Float, [](Value x) { return chlo("chlo.erf", {x}); });
 POINTWISE("erfc", Float, [](Value x) { return chlo("chlo.erfc", {x}); });
+
+// XLA adds log(1/2) to the exponent, which costs a large argument ten roundings.
+template <bool kOdd>
+Value hyperbolic(Value x) {
+  const Value general = chlo(kOdd ? "chlo.sinh" : "chlo.cosh", {x});
+  if (is_complex(x.dtype())) return general;
+  const Value rise = exp(abs(x));
+  const Value size = (kOdd ? rise - 1 / rise : rise + 1 / rise) / 2;
+  return select((abs(x) > 2) & (rise < kInfinity), kOdd ? sign(x) * size : size, general);
+}
+POINTWISE("sinh", Float, hyperbolic<true>);
+POINTWISE("cosh", Float, hyperbolic<false>);
 
 // XLA's approximation loses digits in the tails. One step of Newton's method restores them.
 POINTWISE("erfinv", Float, [](Value x) {

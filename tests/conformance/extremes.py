@@ -29,8 +29,8 @@ def _table(dtype, low=None, high=None, exclude_zero=False):
 
 def _elementwise(entry, dtype, like):
     x = _table(dtype)
-    if entry.name in ("byte", "char", "short", "int", "long") and not dtype.is_complex:
-        x = x[x.double().abs() < 2**31]  # C++ leaves the cast of the others undefined
+    if entry.name in ("byte", "char", "short", "int", "long"):
+        x = x[x.to(torch.complex128).abs() < 2**31]  # C++ leaves the cast of the others undefined
     if isinstance(entry, UnaryUfuncInfo):
         return SampleInput(x, *like.args, **like.kwargs)
     y = _table(dtype, **(entry.rhs_make_tensor_kwargs or {}))

@@ -29,7 +29,7 @@ _SPREADS = re.compile(
     r"|linalg\.(?!cross|diagonal|multi_dot|vander|vecdot|vector_norm)|norm\.nuc|.*embedding_bag"
 )
 # Whether an infinity stays one in these, or becomes NaN, depends on the order of a sum.
-_SUMS = re.compile(r"(std|var)_mean|_?(native|batch)_.*norm|.*grid_sample|prod")
+_SUMS = re.compile(r"(std|var)_mean|_?(native|batch)_.*norm|.*grid_sample|prod|.*polynomial")
 
 
 # For inputs that are not contiguous, the CPU's strides depend on which of its libraries it picks.

@@ -31,13 +31,15 @@ class Outcome:
 
 
 @contextlib.contextmanager
-def _as_reference():
+def _as_reference(default=torch.float32):
     torch.manual_seed(0)
     torch.set_flush_denormal(True)  # as XLA does
+    torch.set_default_dtype(default)
     try:
         yield
     finally:
         torch.set_flush_denormal(False)
+        torch.set_default_dtype(torch.float32)
 
 
 class Run:
@@ -96,7 +98,7 @@ class Run:
 
     @functools.cached_property
     def _exact(self):
-        with _as_reference():
+        with _as_reference(torch.float64):
             stages = self.trial.stages(Place("cpu", widen=True))
             return list(itertools.islice(stages, len(self.expected)))
 

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "graph/mappings.h"
 #include "graph/program.h"
 #include "graph/runtime.h"
 #include "graph/simulation.h"
@@ -52,6 +53,7 @@ void compile(Lock& lock, bool unlock, const Cut& cut, const Device& device) {
     return;
   }
   const auto program = std::make_shared<Program>(cut, runtime.target());
+  if (mappings_run_short(program->text)) programs() = {};
   std::vector<std::shared_ptr<const ops::Operation>> operations;
   for (const Node* node : cut.nodes) operations.push_back(node->operation);
   {

@@ -16,12 +16,25 @@ struct Dual {
   Value value, slope;
 };
 
-// The pixels that each point takes along one axis: [batch, point, tap].
+// The pixels that each point takes along one axis: [tap, point].
 struct AxisTaps {
   Value pixels;
   Dual weights;
 };
 
+// [batch, channel, ...] as a row of channels for each place in the whole batch.
+Value as_rows(Value x) {
+  return reshape(move_axis(widen(x), 1, x.rank() - 1),
+                 {count(x, other_axes(x.rank(), {1})), x.size(1)});
+}
+
+Value from_rows(Value rows, const Type& type) {
+  const Dims dims = take(type.dims, concat(other_axes(type.rank(), {1}), {1}));
+  return convert(move_axis(reshape(rows, dims), type.rank() - 1, 1), type.dtype);
+}
+
+// A point's taps are one axis, which comes first. Short last axes would be padded to tiles, and
+// libtpu would take a minute to compile their reshapes.
 class Sampler {
  public:
   Sampler(Value input, Value grid, int64_t mode, int64_t padding, bool align_corners)
@@ -31,46 +44,47 @@ class Sampler {
                 grid.size(0) == input.size(0) && grid.size(-1) == axes &&
                 count(input, range(2, input.rank())) > 0 && (mode != kCubic || axes == 2),
             "the grid does not match the input");
-    const int64_t points = count(grid, range(1, axes + 1));
-    const Value coordinates = reshape(widen(grid), {grid.size(0), points, axes});
+    const int64_t each = count(grid, range(1, axes + 1));
+    const int64_t points = grid.size(0) * each;
+    const Value coordinates = transpose(reshape(widen(grid), {points, axes}), {1, 0});
+    const DType index = index_type(input.numel());
+    const int64_t span = taps_along_axis();
+    Value tap = iota(grid.builder(), {DType::I32, {product(Dims(axes, span)), 1}}, 0);
+    places_ = iota(grid.builder(), {index, {points}}, 0) / std::max<int64_t>(each, 1) *
+              count(input, range(2, input.rank()));
     // The grid's coordinates run from the last axis backwards.
     int64_t stride = 1;
     for (int64_t i = 0; i < axes; ++i) {
       const int64_t size = input.size(-1 - i);
-      const AxisTaps taps = taps_of(slice_in_dim(coordinates, 2, i, i + 1), size);
-      const auto placed = [&](Value x) {
-        Dims dims = concat({grid.size(0), points}, Dims(axes, 1));
-        dims[2 + i] = taps.pixels.size(2);
-        return reshape(broadcast_to(x, taps.pixels.dims()), dims);
-      };
-      const Value within = placed((taps.pixels >= 0) & (taps.pixels <= size - 1));
-      const Value offset =
-          select(within, placed(convert(taps.pixels, index_type(input.numel()))) * stride, 0);
+      const Value coordinate = slice_in_dim(coordinates, 0, i, i + 1);
+      const auto [pixels, weights] =
+          taps_of(coordinate, convert(remainder(tap, span), coordinate.dtype()), size);
+      const Value within = (pixels >= 0) & (pixels <= size - 1);
       inside_ = i == 0 ? within : inside_ & within;
-      places_ = i == 0 ? offset : places_ + offset;
-      weights_.push_back({placed(taps.weights.value), placed(taps.weights.slope)});
+      places_ = places_ + select(within, convert(pixels, index) * stride, 0);
+      weights_.push_back(weights);
+      tap = tap / span;
       stride *= size;
     }
-    pixels_ = move_axis(reshape(widen(input), {input.size(0), input.size(1), stride}), 1, 2);
-    addressing_ = {.indexed = {1}, .window = {2 + axes}, .batching = {0}, .index_batching = {0}};
+    pixels_ = as_rows(input);
   }
 
-  // [batch, point, channel], or its derivative by the grid's coordinate number `derived`.
+  // [point, channel], or its derivative by the grid's coordinate number `derived`.
   Value sample(int64_t derived = -1) const {
-    const Value picked = gather(pixels_, as_coordinates(places_), addressing_);
-    return reduce_sum(weigh(picked, derived), range(2, places_.rank()));
+    return reduce_sum(weigh(gather(pixels_, as_coordinates(places_), rows_), derived), {0});
   }
 
-  // The gradient for [batch, channel, pixel], from that for `sample`.
+  // The gradient for [pixel, channel], from that for `sample`.
   Value spread(Value grad) const {
-    const Value shares =
-        broadcast_in_dim(grad, concat(places_.dims(), {grad.size(2)}), {0, 1, places_.rank()});
-    return move_axis(scatter(full_like(pixels_, 0), as_coordinates(places_), weigh(shares, -1),
-                             addressing_, plus),
-                     2, 1);
+    return scatter(full_like(pixels_, 0), as_coordinates(places_), weigh(grad, -1), rows_, plus);
   }
 
  private:
+  int64_t taps_along_axis() const {
+    if (mode_ == kNearest) return 1;
+    return mode_ == kLinear ? 2 : 4;
+  }
+
   Value weigh(Value taps, int64_t derived) const {
     Value weight = scalar_like(taps, 1);
     for (int64_t i = 0; i < std::ssize(weights_); ++i)
@@ -93,16 +107,13 @@ class Sampler {
             select((at.value <= 0) | (at.value >= size - 1), 0, at.slope)};
   }
 
-  AxisTaps taps_of(Value coordinate, int64_t size) const {
+  AxisTaps taps_of(Value coordinate, Value steps, int64_t size) const {
     const double scale = static_cast<double>(align_corners_ ? size - 1 : size) / 2;
     Dual at{(coordinate + 1) * scale - (align_corners_ ? 0 : 0.5), full_like(coordinate, scale)};
     if (mode_ != kCubic) at = padded(at, size);
     if (mode_ == kNearest)
       return {round_nearest_even(at.value), {full_like(coordinate, 1), full_like(coordinate, 0)}};
 
-    const Value steps =
-        convert(iota(coordinate.builder(), {DType::I32, {mode_ == kLinear ? 2 : 4}}, 0),
-                coordinate.dtype());
     const Value pixels = floor(at.value) + (mode_ == kLinear ? steps : steps - 1);
     const Value d = abs(at.value - pixels);
     const Value growth = select(pixels > at.value, -at.slope, at.slope);  // of d
@@ -117,31 +128,28 @@ class Sampler {
 
   int64_t mode_, padding_;
   bool align_corners_;
-  Value pixels_;           // [batch, pixel, channel]
-  Value places_, inside_;  // [batch, point, a tap for each axis]
+  Value pixels_;           // [pixel, channel]
+  Value places_, inside_;  // [tap, point]
   std::vector<Dual> weights_;
-  Addressing addressing_;
+  Addressing rows_{.indexed = {0}, .window = {2}};
 };
 
-LOWER("grid_sampler_2d grid_sampler_3d", [](Value x, Value grid, int64_t mode, int64_t padding,
-                                            bool align_corners) {
-  const Value samples = move_axis(Sampler(x, grid, mode, padding, align_corners).sample(), 2, 1);
-  return convert(reshape(samples, concat({x.size(0), x.size(1)},
-                                         take(grid.dims(), range(1, grid.rank() - 1)))),
-                 x.dtype());
-});
+LOWER("grid_sampler_2d grid_sampler_3d",
+      [](Value x, Value grid, int64_t mode, int64_t padding, bool align_corners) {
+        const Value samples = Sampler(x, grid, mode, padding, align_corners).sample();
+        const Dims places = take(grid.dims(), range(1, grid.rank() - 1));
+        return from_rows(samples, {x.dtype(), concat({x.size(0), x.size(1)}, places)});
+      });
 
 Values grid_sample_backward(Value grad_output, Value x, Value grid, int64_t mode, int64_t padding,
                             bool align_corners, const Dims& wanted) {
   const Sampler sampler(x, grid, mode, padding, align_corners);
-  const Value grad = move_axis(
-      reshape(widen(grad_output), {x.size(0), x.size(1), count(grad_output, range(2, x.rank()))}),
-      1, 2);
+  const Value grad = as_rows(grad_output);
   Values for_grid;
   for (int64_t i = 0; i < grid.size(-1); ++i)
-    for_grid.push_back(as_coordinates(reduce_sum(grad * sampler.sample(i), {2})));
-  return {wanted[0] != 0 ? convert(reshape(sampler.spread(grad), x.dims()), x.dtype()) : Value{},
-          convert(reshape(concatenate(for_grid, 2), grid.dims()), grid.dtype())};
+    for_grid.push_back(as_coordinates(reduce_sum(grad * sampler.sample(i), {1})));
+  return {wanted[0] != 0 ? from_rows(sampler.spread(grad), x.type()) : Value{},
+          convert(reshape(concatenate(for_grid, 1), grid.dims()), grid.dtype())};
 }
 LOWER("grid_sampler_2d_backward grid_sampler_3d_backward", grid_sample_backward);
 

@@ -135,6 +135,12 @@ template <size_t kAxes>
 Value max_pool_backward(Value grad, Value x, const Dims& kernel, const Dims& stride,
                         const Dims& padding, const Dims& dilation, bool ceil_mode, Value indices) {
   if (x.numel() == 0) return x;
+  if (x.rank() == kAxes + 1) {  // a TPU's select_and_scatter wants two axes that it does not pool
+    const auto batched = [](Value v) { return reshape(v, concat({1}, v.dims())); };
+    return reshape(max_pool_backward<kAxes>(batched(grad), batched(x), kernel, stride, padding,
+                                            dilation, ceil_mode, batched(indices)),
+                   x.dims());
+  }
   const Window window =
       Pooling{kAxes, kernel, stride, padding, dilation}.window(x.dims(), ceil_mode);
   if (product(window.dilations) > 1) return from_indices<kAxes>(grad, x.type(), indices);

@@ -141,7 +141,7 @@ def trials(name, dtype, limit, variants):
             sample.summary(), aspects, stages, tolerance=own_tolerance(entry, dtype), **options
         )
 
-    yield from (trial(sample, passes) for sample in some(samples, limit, name))
+    yield from (trial(sample, passes) for sample in some(samples, limit, f"{dtype}{name}"))
     if not variants:
         return
     filled = [s for s in samples if any(x.numel() > 1 for x in tensors_in([s.input, s.args]))]

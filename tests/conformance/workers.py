@@ -9,9 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 MOST_SECONDS = 900
-# XLA's CPU compiler never unmaps its code, and a process has only so many mappings.
-CASES_PER_PROCESS = 250
-# These make that compiler about three times as fast. `make test` runs without them.
+# These make XLA's CPU compiler about three times as fast. `make test` runs without them.
 QUICK_COMPILES = [
     ("xla_cpu_use_fusion_emitters", False),
     ("xla_backend_optimization_level", 0),
@@ -50,7 +48,6 @@ class Worker:
         )
         self._process.start()
         theirs.close()
-        self._served = 0
 
     def stop(self):
         if self._process is not None:
@@ -62,7 +59,6 @@ class Worker:
         """The case's Outcome, as a dict."""
         if self._process is None:
             self._start()
-        self._served += 1
         started = time.monotonic()
         try:
             self._connection.send((tuple(case), options))
@@ -71,7 +67,7 @@ class Worker:
         except (EOFError, ConnectionError):
             self._process.join()
             outcome = {"failures": {"process": f"a crash, with exit code {self._process.exitcode}"}}
-        if "process" in outcome["failures"] or self._served == CASES_PER_PROCESS:
+        if "process" in outcome["failures"]:
             self.stop()
         return outcome | {"seconds": round(time.monotonic() - started, 2)}
 

@@ -83,6 +83,21 @@ def test_it_is_bounded_and_removes_only_its_own_files(tmp_path):
     assert len(sizes) < 24
 
 
+def test_programs_are_unloaded_before_the_process_runs_out_of_mappings():
+    assert script_result(
+        """
+        import mmap, pathlib
+        def compiles(n):
+            torch.tpu.reset_stats()
+            assert torch.ones(n).to("tpu").neg().sum().item() == -n
+            return torch.tpu.stats()["compiles"]
+        limit = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
+        held = [mmap.mmap(-1, 1) for _ in range(limit // 2)]
+        print([compiles(n) for n in (2, 2, 3, 2)])
+        """
+    ) == [1, 0, 1, 1]
+
+
 @pytest.mark.full
 def test_the_memory_cache_is_bounded():
     assert script_result(

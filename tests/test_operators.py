@@ -400,3 +400,14 @@ SPARSE = {
 def test_other_layouts_are_refused_by_name(layout):
     with pytest.raises(NotImplementedError, match=f"tpu device does not support .*{layout}"):
         SPARSE[layout](torch.eye(2).to(DEVICE))
+
+
+def test_a_bfloat16_batch_norm_keeps_the_digits_of_its_mean_for_the_gradient():
+    x, weights = (torch.randn(64, 4) + 60).bfloat16(), torch.rand(64, 4).bfloat16()
+
+    def gradient(device, dtype):
+        gain = torch.ones(4, device=device, dtype=dtype, requires_grad=True)
+        y = F.batch_norm(x.to(device, dtype), None, None, gain, training=True)
+        return torch.autograd.grad(y, gain, weights.to(y))[0].bfloat16()
+
+    assert_matches(gradient(DEVICE, torch.bfloat16), gradient("cpu", torch.float64))

@@ -131,7 +131,19 @@ LOWER(
     },
     Strides::Channels);
 
-Values batch_norm_backward(Value grad_output, Value input, Maybe weight, Maybe running_mean,
+// Statistics that were saved in 16 bits get their other digits back. XLA merges that work with the
+// forward pass's.
+Statistics restored(const Op& op, Value input, Value centre, Value inverse, const Dims& axes,
+                    double eps) {
+  if (centre.dtype() == widened(centre.dtype())) return {centre, widen(inverse), axes};
+  const Statistics exact = statistics(widen(input), axes, eps, coarse(op, input));
+  const auto refined = [](Value saved, Value whole) {
+    return select(eq(saved, convert(whole, saved.dtype())), whole, widen(saved));
+  };
+  return {refined(centre, exact.centre), refined(inverse, exact.inverse_deviation), axes};
+}
+
+Values batch_norm_backward(Op& op, Value grad_output, Value input, Maybe weight, Maybe running_mean,
                            Maybe running_var, Maybe saved_mean, Maybe saved_inverse, bool training,
                            double eps, const Dims& wanted) {
   const Dims channels{input.size(1)};
@@ -140,8 +152,8 @@ Values batch_norm_backward(Value grad_output, Value input, Maybe weight, Maybe r
   const Value grad = widen(grad_output);
   const Dims axes = other_axes(x.rank(), {1});
   const Statistics stats =
-      training ? Statistics{widen(saved_mean.value_or(Value{})),
-                            widen(saved_inverse.value_or(Value{})), axes}
+      training ? restored(op, input, saved_mean.value_or(Value{}), saved_inverse.value_or(Value{}),
+                          axes, eps)
                : Statistics{widen(running_mean.value_or(Value{})),
                             rsqrt(widen(running_var.value_or(Value{})) + eps), axes};
   const Value offset = x - unreduce(stats.centre, x, axes);

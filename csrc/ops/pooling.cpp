@@ -143,7 +143,9 @@ Value max_pool_backward(Value grad, Value x, const Dims& kernel, const Dims& str
   }
   const Window window =
       Pooling{kAxes, kernel, stride, padding, dilation}.window(x.dims(), ceil_mode);
-  if (product(window.dilations) > 1) return from_indices<kAxes>(grad, x.type(), indices);
+  // select_and_scatter has no dilation, and libtpu does not emulate it in 64 bits.
+  if (product(window.dilations) > 1 || byte_size(x.dtype()) > 4)
+    return from_indices<kAxes>(grad, x.type(), indices);
   return convert(select_and_scatter(widen(x), widen(grad), window,
                                     [](Value a, Value b) { return (a >= b) | is_nan(a); }),
                  x.dtype());

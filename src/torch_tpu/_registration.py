@@ -4,9 +4,11 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch._tensor_str
+from torch.utils._pytree import tree_map_only
 
 from torch_tpu import _C, _platform, _runtime, _settings, tpu
 
@@ -26,6 +28,20 @@ def _print_from_the_host(
     return format_copy
 
 
+def _choose_as_for_the_cpu(choose: Callable[..., Any]) -> Callable[..., Any]:
+    """A chunked linear_cross_entropy sums in 16 bits on a device that PyTorch does not list."""
+
+    def stand_in(device: torch.device) -> torch.device:
+        return torch.device("cpu") if device.type == "tpu" else device
+
+    @functools.wraps(choose)
+    def choose_for_stand_in(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(torch.device, stand_in, (args, kwargs))
+        return choose(*args, **kwargs)
+
+    return choose_for_stand_in
+
+
 def register() -> None:
     taken_by = torch._C._get_privateuse1_backend_name()
     if taken_by != "privateuseone":
@@ -42,3 +58,6 @@ def register() -> None:
     sys.modules["torch.tpu"] = tpu
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch._tensor_str._tensor_str = _print_from_the_host(torch._tensor_str._tensor_str)
+    options: Any = getattr(torch.nn, "LinearCrossEntropyOptions", None)  # since torch 2.13
+    if hasattr(options, "_adjust"):
+        options._adjust = _choose_as_for_the_cpu(options._adjust)

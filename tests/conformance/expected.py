@@ -19,18 +19,56 @@ FAILURES = [
         "Sparse layouts are not supported.",
     ),
     Failure("chalf", "*", "*", "XLA has no complex type of 16-bit parts."),
-    Failure("complex", "float16", "*", "XLA has no complex type of 16-bit parts."),
+    Failure("complex view_as_complex", "float16", "*", "XLA has no complex type of 16-bit parts."),
     Failure(
         "narrow_copy",
         "float32",
         "errors",
         "A dimension out of range is an IndexError, as on CUDA. The CPU fails an assertion.",
     ),
+    Failure(
+        "angle",
+        "complex64",
+        "noncontiguous strides",
+        "The result keeps the input's order, as other elementwise ops' do.",
+    ),
+    Failure(
+        " ".join(f"polygamma.polygamma_n_{n}" for n in range(5))
+        + " special.polygamma.special_polygamma_n_0 special.zeta",
+        "float32 bfloat16 float16 float64",
+        "extremes",
+        "At poles and infinities we give the limit, where the CPU gives NaN or rounding noise.",
+    ),
+    Failure(
+        "fmod remainder igamma igammac",
+        "float64",
+        "extremes",
+        "Near the largest float the CPU overflows to NaN, and we do not.",
+    ),
+    Failure(
+        "nn.functional.conv3d nn.functional.conv_transpose3d",
+        "*",
+        "compile time",
+        "libtpu takes up to a minute for some with very few channels, mostly at six passes.",
+    ),
+    Failure(
+        "grid_sampler_3d",
+        "*",
+        "compile time",
+        "libtpu takes about 20 s for the gradient's scatter of 211,200 rows.",
+    ),
 ]
 
 #: The ops that samples may run on the CPU, with their dtypes and the reason.
 ON_THE_CPU = [
     ("linalg_eig", "*", "XLA has no general eigensolver. CUDA's works on the host too."),
+    ("frexp", "float64", "A TPU's float64 does not have IEEE's bits."),
+    ("convolution", "int64", "libtpu has no 64-bit integer convolution. Nor has CUDA."),
+    (
+        "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa",
+        "uint8",
+        "The CPU resizes bytes in fixed point. CUDA does not resize them.",
+    ),
 ]
 
 

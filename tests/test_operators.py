@@ -411,3 +411,12 @@ def test_a_bfloat16_batch_norm_keeps_the_digits_of_its_mean_for_the_gradient():
         return torch.autograd.grad(y, gain, weights.to(y))[0].bfloat16()
 
     assert_matches(gradient(DEVICE, torch.bfloat16), gradient("cpu", torch.float64))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("size", [7, 130])
+def test_double_products_as_sums_and_on_the_matrix_unit(dtype, size):
+    a, b = torch.randn(2, size, size + 1, dtype=dtype), torch.randn(2, size + 1, 70, dtype=dtype)
+    assert_like_cpu(lambda device: a.to(device) @ b.to(device))
+    a, b = a.to(DEVICE), b.to(DEVICE)
+    assert ("dot_general" in program_text(lambda: a @ b)) == (size == 130)

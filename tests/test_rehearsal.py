@@ -148,3 +148,23 @@ x = torch.ones(8, 8).to("tpu")
 def test_one_hint_names_the_faster_precision(setup, target, hints):
     stderr = run_script(setup + PRODUCTS, TORCH_TPU_TARGET=target).stderr
     assert stderr.count("set_float32_matmul_precision('high') takes three") == hints
+
+
+def test_what_libtpu_refuses_as_it_stands_is_lowered_another_way():
+    run_script(
+        """
+        import torch.nn.functional as F
+        from support import assert_like_cpu
+
+        def program(device):
+            signals = [torch.randn(2, n, dtype=torch.float64).to(device) for n in (7, 67, 128)]
+            results = [torch.fft.rfft(signal) for signal in signals]
+            for dtype in (torch.float32, torch.float64):
+                x = torch.randn(2, 4, 4, 4, dtype=dtype).to(device).requires_grad_()
+                results += torch.autograd.grad(F.max_pool3d(x, 2).sum(), x)
+            return results
+
+        assert_like_cpu(program)
+        """,
+        TORCH_TPU_TARGET="v5e",
+    )

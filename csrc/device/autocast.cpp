@@ -68,6 +68,7 @@ void apply(torch::Library& aten, const char* name) {
 // PyTorch's lists give an op's name, and then its overload if it has one.
 #define TORCH_TPU_NAME(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
 
+// NOLINTBEGIN(bugprone-suspicious-missing-comma): a name is joined to its overload
 void register_autocast() {
   library(torch::Library::IMPL, "_", kKey).fallback(torch::CppFunction::makeFallthrough());
   torch::Library& aten = library(torch::Library::IMPL, "aten", kKey);
@@ -88,5 +89,6 @@ void register_autocast() {
             torch::CppFunction::makeFromBoxedFunction<&refuse_probabilities>());
   at::autocast::set_autocast_dtype(kDeviceType, at::kBFloat16);
 }
+// NOLINTEND(bugprone-suspicious-missing-comma)
 
 }  // namespace torch_tpu::device

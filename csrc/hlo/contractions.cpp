@@ -22,6 +22,25 @@ std::string layout_text(const Dims& positions, char first, char second) {
   return text + ']';
 }
 
+// A TPU's emulated float64 product costs 200,000 cycles and a second's compile, however small.
+constexpr int64_t kMostSummedTerms = int64_t{1} << 20;
+
+Value summed_products(Value lhs, Value rhs, const DotAxes& axes, const Dims& result) {
+  const Dims all = concat(result, take(lhs.dims(), axes.lhs_contracting));
+  const Dims summed = range(std::ssize(result), std::ssize(all));
+  int64_t next = std::ssize(axes.lhs_batching);
+  const auto spread = [&](Value x, const Dims& batching, const Dims& contracting) {
+    const Dims free = other_axes(x.rank(), concat(batching, contracting));
+    const Dims places = concat(range(std::ssize(batching)), range(next, next + std::ssize(free)));
+    next += std::ssize(free);
+    return broadcast_in_dim(transpose(x, concat(concat(batching, free), contracting)), all,
+                            concat(places, summed));
+  };
+  const Value left = spread(lhs, axes.lhs_batching, axes.lhs_contracting);
+  const Value terms = left * spread(rhs, axes.rhs_batching, axes.rhs_contracting);
+  return summed.empty() ? terms : reduce(terms, 0, summed, [](Value a, Value b) { return a + b; });
+}
+
 }  // namespace
 
 Value dot_general(Value lhs, Value rhs, const DotAxes& axes, Precision precision, DType result) {
@@ -37,6 +56,10 @@ Value dot_general(Value lhs, Value rhs, const DotAxes& axes, Precision precision
       result, concat(take(lhs.dims(), concat(axes.lhs_batching, other_axes(lhs.rank(), lhs_used))),
                      take(rhs.dims(), other_axes(rhs.rank(), rhs_used)))};
   if (lhs.numel() == 0 || rhs.numel() == 0) return full(lhs.builder(), type, 0);
+  if (real_type(lhs.dtype()) == DType::F64 && result == lhs.dtype() &&
+      type.numel() * product(take(lhs.dims(), axes.lhs_contracting)) <= kMostSummedTerms) {
+    return summed_products(lhs, rhs, axes, type.dims);
+  }
   return lhs.builder().emit(
       "stablehlo.dot_general", {lhs, rhs}, type,
       str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ", axes.lhs_batching,

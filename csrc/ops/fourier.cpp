@@ -37,9 +37,16 @@ Value phases(Value turns, int64_t length) {
   return complex(cos(angle), sin(angle));
 }
 
-// Any other length is a convolution with a chirp (Bluestein, 1970).
+// A short row is multiplied by the transform's matrix. Any other length is a convolution with a
+// chirp (Bluestein, 1970).
 Value forward_rows(Value x) {
+  constexpr int64_t kLongestProduct = 64;
   const int64_t length = x.size(1);
+  if (length <= kLongestProduct) {
+    const Value j = iota(x.builder(), {DType::I32, {length, length}}, 0);
+    const Value matrix = phases(2 * remainder(j * iota_like(j, 1), length), length);
+    return reduce_sum(as_coordinates(x) * matrix, {1});
+  }
   const auto size = static_cast<int64_t>(
       std::bit_ceil<uint64_t>(std::has_single_bit<uint64_t>(length) ? length : (2 * length) - 1));
   const Value roots = phases(2 * iota(x.builder(), {DType::I32, {size / 2}}, 0), size);

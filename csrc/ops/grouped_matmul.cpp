@@ -82,7 +82,7 @@ Value by_shared_axis(Op& op, Precision precision, Value a, Value b, Value ends) 
 // `ends` splits the rows of a 2-D `a`, the columns of a 2-D `b`, or if both are 2-D what they
 // share.
 LOWER("_grouped_mm", [](Op& op, Precision precision, Value a, Value b, std::optional<Value> ends,
-                        std::optional<Type> bias, std::optional<DType> dtype) {
+                        const std::optional<Type>& bias, std::optional<DType> dtype) {
   require(real_float(a).rank() / 2 == 1 && b.rank() / 2 == 1 && !bias && a.dtype() == b.dtype() &&
               dtype.value_or(a.dtype()) == a.dtype() &&
               ends.has_value() == (a.rank() + b.rank() < 6),

@@ -40,10 +40,29 @@ FAILURES = [
         "At poles and infinities we give the limit, where the CPU gives NaN or rounding noise.",
     ),
     Failure(
+        "polygamma.polygamma_n_3",
+        "int64 int32",
+        "extremes",
+        "The same.",
+    ),
+    Failure(
         "fmod remainder igamma igammac",
         "float64",
         "extremes",
         "Near the largest float the CPU overflows to NaN, and we do not.",
+    ),
+    Failure(
+        "nn.functional.conv1d nn.functional.conv2d nn.functional.conv_transpose1d "
+        "nn.functional.conv_transpose2d nn.functional.conv_transpose3d",
+        "float64",
+        "extremes",
+        "XLA fills a grouped filter with zeros, through which a NaN reaches the other groups.",
+    ),
+    Failure(
+        "erfinv igamma igammac nn.functional.ctc_loss svd_lowrank pca_lowrank",
+        "float64",
+        "compile time",
+        "libtpu takes up to a minute to emulate so much float64 arithmetic.",
     ),
     Failure(
         "nn.functional.conv3d nn.functional.conv_transpose3d",

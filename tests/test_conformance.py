@@ -11,7 +11,7 @@ from collections import defaultdict
 import pytest
 import torch
 from conformance import workers
-from conformance.__main__ import options_for
+from conformance.__main__ import ENVIRONMENT, options_for
 from conformance.cases import DTYPES, Case, all_cases
 from conformance.expected import FAILURES, ON_THE_CPU, expected_failures, surprises
 from conformance.running import run_trials
@@ -32,12 +32,22 @@ def subset():
             yield pytest.param(case, 0, id=str(case))
 
 
+@pytest.fixture(scope="module")
+def worker():
+    worker = workers.Worker(ENVIRONMENT)
+    yield worker
+    worker.stop()
+
+
 @pytest.mark.parametrize(("case", "variants"), list(subset()))
-def test_some_samples(case, variants, fallback_allowed):
-    options = {"limit": 2, "variants": variants}
-    if expected := expected_failures(case):  # the sample that fails must be among them
-        options = options_for("plugin", case, None if expected & {"forward", "backward"} else 2)
-    assert surprises(case, dataclasses.asdict(case.run(**options))) == []
+def test_some_samples(case, variants, worker, fallback_allowed):
+    if expected := expected_failures(case) - {"compile time"}:
+        # With the sample that fails, and the compile options under which it rounds as it does.
+        limit = None if expected & {"forward", "backward"} else 2
+        outcome = worker.run(case, options_for("plugin", case, limit))
+    else:
+        outcome = dataclasses.asdict(case.run(limit=2, variants=variants))
+    assert surprises(case, outcome) == []
 
 
 def test_the_lists_name_what_exists():

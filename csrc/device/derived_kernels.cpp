@@ -2,7 +2,6 @@
 #include <ATen/ops/_cdist_backward.h>
 #include <ATen/ops/_cdist_forward.h>
 #include <ATen/ops/_scaled_mm.h>
-#include <ATen/ops/abs.h>
 #include <ATen/ops/pixel_shuffle_native.h>
 #include <ATen/ops/pixel_unshuffle_native.h>
 #include <ATen/ops/triu_indices.h>
@@ -44,11 +43,6 @@ Tensor in_same_format(const Tensor& self, int64_t factor) {
   return kRearrange(self, factor).contiguous(self.suggest_memory_format());
 }
 
-Tensor& abs_in_place(Tensor& self) {
-  TORCH_CHECK(!self.is_complex(), "In-place abs is not supported for complex tensors.");
-  return at::abs_out(self, self);
-}
-
 Tensor& conjugate_in_place(Tensor& self) { return self.copy_(self.conj_physical()); }
 
 // torch.nn.functional.scaled_mm
@@ -72,7 +66,6 @@ void register_derived_kernels(torch::Library& aten) {
   aten.impl("_pdist_backward", TORCH_FN(pdist_backward));
   aten.impl("pixel_shuffle", TORCH_FN(in_same_format<at::native::math_pixel_shuffle>));
   aten.impl("pixel_unshuffle", TORCH_FN(in_same_format<at::native::math_pixel_unshuffle>));
-  aten.impl("abs_", TORCH_FN(abs_in_place));
   aten.impl("conj_physical_", TORCH_FN(conjugate_in_place));
   aten.impl("_scaled_mm_v2", TORCH_FN(scaled_mm));
   for (const char* name :

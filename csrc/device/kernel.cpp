@@ -62,6 +62,7 @@ void Kernel::prepare_output(const at::Tensor& output, const Layout& layout,
     TORCH_CHECK(c10::canCast(layout.dtype, output.scalar_type()), "result type ", layout.dtype,
                 " can't be cast to the desired output type ", output.scalar_type());
     const std::string& name = op_.schema().name();
+    TORCH_CHECK(name != "aten::abs_", "In-place abs is not supported for complex tensors.");
     TORCH_CHECK(
         name == "aten::cat" || (pointwise && name != "aten::complex" && name != "aten::polar"),
         "Expected out tensor to have dtype ", layout.dtype, ", but got ", output.scalar_type(),

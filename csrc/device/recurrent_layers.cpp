@@ -82,7 +82,7 @@ bool fuses(const Network& net) {
 class Packing {
  public:
   Packing(const Tensor& batch_sizes, at::Device device) {
-    const int64_t batch = batch_sizes[0].item<int64_t>();
+    const auto batch = batch_sizes[0].item<int64_t>();
     const Tensor present = batch_sizes.new_ones({batch}).cumsum(0).le(batch_sizes.unsqueeze(1));
     places_ = present.flatten().nonzero().squeeze(1).to(device, at::kInt);
     active = present.unsqueeze(2).to(device);

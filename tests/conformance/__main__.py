@@ -11,7 +11,7 @@ import re
 import sys
 from pathlib import Path
 
-from conformance.expected import surprises
+from conformance.expected import expected_failures, surprises
 from conformance.workers import run_in_parallel
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +23,8 @@ STAGES = {"plugin": {"TORCH_TPU_TARGET": ""}, "v5e": {"TORCH_TPU_TARGET": "v5e"}
 def options_for(stage, case, limit):
     if stage == "plugin":
         return {"limit": limit, "variants": 4 if case.dtype == "float32" else 1}
-    return {"limit": limit, "variants": 0, "most_seconds": 10}
+    known_slow = "compile time" in expected_failures(case)
+    return {"limit": limit, "variants": 0, "most_seconds": None if known_slow else 10}
 
 
 def parse():

@@ -11,6 +11,8 @@ class Failure(NamedTuple):
     reason: str
 
 
+_LIMITS = "At poles and infinities we give the limit, where the CPU gives NaN or rounding noise."
+
 FAILURES = [
     Failure(
         "sparse.mm.reduce sparse.sampled_addmm to_sparse SparseAdam",
@@ -37,13 +39,33 @@ FAILURES = [
         + " special.polygamma.special_polygamma_n_0 special.zeta",
         "float32 bfloat16 float16 float64",
         "extremes",
-        "At poles and infinities we give the limit, where the CPU gives NaN or rounding noise.",
+        _LIMITS,
+    ),
+    Failure("polygamma.polygamma_n_3 special.zeta", "int64", "extremes", _LIMITS),
+    Failure("polygamma.polygamma_n_1 polygamma.polygamma_n_2", "int32", "extremes", _LIMITS),
+    Failure(
+        "special.airy_ai special.bessel_j1",
+        "int32",
+        "extremes",
+        "At 2³¹ float32 does not hold a wave's phase, on the CPU either.",
     ),
     Failure(
-        "polygamma.polygamma_n_3",
-        "int64 int32",
+        "special.hermite_polynomial_he",
+        "int32 uint8",
         "extremes",
-        "The same.",
+        "Without fused multiply-adds, one value of degree 40 is 1.5e-6 from the CPU's.",
+    ),
+    Failure(
+        "__rpow__",
+        "complex64",
+        "backward",
+        "One sum of large powers is 2.1e-6 off, since `exp` magnifies its argument's rounding.",
+    ),
+    Failure(
+        "logcumsumexp",
+        "complex64",
+        "backward",
+        "The scan sums in another order, and one ill-conditioned gradient is 1e-3 off.",
     ),
     Failure(
         "fmod remainder igamma igammac",

@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from conformance.cases import DATABASES, DTYPES
-from conformance.expected import FAILURES, ON_THE_CPU
+from conformance.expected import FAILURES, ON_THE_CPU, expected_failures
 
 BEGIN, END = "<!-- Written by `make conformance` -->", "<!-- End -->"
 TITLES = {"op": "op_db", "foreach": "foreach", "module": "module_db", "optim": "optim_db"}
@@ -23,9 +23,9 @@ def _on_device(outcome, *aspects):
     return _passes(outcome, *aspects) and not outcome["fallbacks"].keys() & aspects
 
 
-def _row(pairs):
-    """Of the outcomes on the plugin and in the rehearsal, for each case."""
-    ran = [outcome for outcome, _ in pairs]
+def _row(cases, outcomes):
+    ran = [outcomes["plugin", str(case)] for case in cases]
+    quick = [case for case in cases if "compile time" not in expected_failures(case)]
     differentiable = [outcome for outcome in ran if "backward" in outcome["trials"]]
     on_device = sum(_on_device(outcome, "forward") for outcome in ran)
     passed = sum(_passes(outcome, "forward") for outcome in ran)
@@ -37,7 +37,7 @@ def _row(pairs):
         len(ran) - passed,
         len(differentiable),
         sum(_on_device(outcome, "forward", "backward") for outcome in differentiable),
-        sum(_on_device(tpu, "forward", "backward", "compile time") for _, tpu in pairs),
+        sum(_on_device(outcomes["v5e", str(case)], "forward", "backward") for case in quick),
     ]
 
 
@@ -48,7 +48,7 @@ def _names(words):
 def _samples(outcomes, stage, cases):
     limits = [outcomes[stage, str(case)]["samples"] for case in cases]
     fewest = min((limit for limit in limits if limit is not None), default=None)
-    return "every sample" if fewest is None else f"up to {fewest} samples an entry"
+    return "every sample" if fewest is None else f"{fewest} of each entry's samples"
 
 
 def _tables(cases, outcomes):
@@ -56,9 +56,8 @@ def _tables(cases, outcomes):
     for database in DATABASES:
         for dtype in DTYPES:
             chosen = [case for case in cases if (case.database, case.dtype) == (database, dtype)]
-            pairs = [(outcomes["plugin", str(case)], outcomes["v5e", str(case)]) for case in chosen]
-            if pairs:
-                rows.append([TITLES[database], dtype, *_row(pairs)])
+            if chosen:
+                rows.append([TITLES[database], dtype, *_row(chosen, outcomes)])
     single = [case for case in cases if case.dtype == "float32"]
     others = [case for case in cases if case.dtype != "float32"]
     bounded = [case.name for case in single if outcomes["plugin", str(case)]["bounded"]]

@@ -1,6 +1,5 @@
 """A seeded part of `make conformance` that touches every entry, and tests of its own checks."""
 
-import dataclasses
 import json
 import os
 import random
@@ -40,14 +39,11 @@ def worker():
 
 
 @pytest.mark.parametrize(("case", "variants"), list(subset()))
-def test_some_samples(case, variants, worker, fallback_allowed):
-    if expected := expected_failures(case) - {"compile time"}:
-        # With the sample that fails, and the compile options under which it rounds as it does.
-        limit = None if expected & {"forward", "backward"} else 2
-        outcome = worker.run(case, options_for("plugin", case, limit))
-    else:
-        outcome = dataclasses.asdict(case.run(limit=2, variants=variants))
-    assert surprises(case, outcome) == []
+def test_some_samples(case, variants, worker):
+    options = {"limit": 1 + variants, "variants": variants}
+    if expected := expected_failures(case) - {"compile time"}:  # the sample that fails must run
+        options = options_for("plugin", case, None if expected & {"forward", "backward"} else 2)
+    assert surprises(case, worker.run(case, options)) == []
 
 
 def test_the_lists_name_what_exists():

@@ -81,7 +81,11 @@ FAILURES = [
         "XLA fills a grouped filter with zeros, through which a NaN reaches the other groups.",
     ),
     Failure(
-        "erfinv igamma igammac nn.functional.ctc_loss svd_lowrank pca_lowrank",
+        "erfinv igamma igammac special.ndtri _foreach_lgamma nn.functional.ctc_loss "
+        "nn.functional.multi_head_attention_forward nn_ConvTranspose3d nn_LazyConvTranspose3d "
+        "linalg.svd linalg.cond linalg.matrix_norm norm.nuc svd_lowrank pca_lowrank linalg.eig "
+        "linalg.eigvals linalg.lstsq linalg.lstsq.grad_oriented nn_CTCLoss nn_GRU nn_LSTM "
+        "nn_Transformer nn_TransformerDecoderLayer",
         "float64",
         "compile time",
         "libtpu takes up to a minute to emulate so much float64 arithmetic.",
@@ -133,9 +137,11 @@ def surprises(case, outcome):
     if "*" in expected and "process" not in failures:
         return [] if failures else ["forward: passed unexpectedly"]
     found = [f"{aspect}: {failures[aspect]}" for aspect in failures if aspect not in expected]
+    # With a limit on the samples, the one that fails may not have run.
+    judged = expected - {"forward", "backward"} if outcome.get("samples") else expected
     found += [
         f"{aspect}: passed unexpectedly"
-        for aspect in sorted(expected - failures.keys())
+        for aspect in sorted(judged - failures.keys())
         if aspect.removesuffix(" strides") in outcome.get("trials", {})
     ]
     allowed = {

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 MOST_SECONDS = 900
-# These make XLA's CPU compiler about three times as fast. `make test` runs without them.
+# These make XLA's CPU compiler about three times as fast. The other tests run without them.
 QUICK_COMPILES = [
     ("xla_cpu_use_fusion_emitters", False),
     ("xla_backend_optimization_level", 0),

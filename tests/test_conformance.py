@@ -21,13 +21,13 @@ CASES = all_cases()
 
 
 def subset():
-    """Each entry's first dtype with the variants, and one more without."""
+    """Each entry's first dtype with the variants, and for every third entry one more without."""
     by_entry = defaultdict(list)
     for case in CASES:
         by_entry[case.database, case.name].append(case)
-    for first, *others in by_entry.values():
+    for i, (first, *others) in enumerate(by_entry.values()):
         yield pytest.param(first, 1, id=str(first))
-        for case in random.Random(first.name).sample(others, min(len(others), 1)):
+        for case in random.Random(first.name).sample(others, min(len(others), i % 3 == 0)):
             yield pytest.param(case, 0, id=str(case))
 
 

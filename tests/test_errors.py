@@ -102,7 +102,7 @@ def test_a_bad_index_many_steps_before_a_read_is_not_lost():
 
 def test_a_bad_index_is_reported_at_exit():
     stderr = run_script("torch.ones(3).to('tpu')[torch.tensor([3])]").stderr
-    assert stderr.count("IndexError") == 1
+    assert stderr.count("BoundsError") == 1
 
 
 def test_integer_division_by_zero():

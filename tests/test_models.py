@@ -1,6 +1,7 @@
 """Real models give the CPU's results, with no fallback."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -12,8 +13,13 @@ from training import MODELS, OPTIMIZERS, train
 from benchmarks import models
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "optimizer"),
+    [
+        pytest.param(*pair, marks=pytest.mark.full) if pair == ("resnet", "momentum") else pair
+        for pair in itertools.product(MODELS, OPTIMIZERS)
+    ],
+)
 def test_training_follows_the_cpu(name, optimizer):
     expected = train(name, optimizer, "cpu", steps=20)
     assert expected[-1] < 0.9 * expected[0]

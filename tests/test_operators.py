@@ -249,7 +249,7 @@ def test_float8_storage_and_casts(dtype):
         every = torch.arange(256, dtype=torch.uint8).view(dtype).to(device)
         every = every[1:] if dtype is torch.float8_e8m0fnu else every  # its first is denormal
         x = (torch.randn(500) * 20).abs().to(device)
-        stored = torch.cat([every[:8], every[::9]]).view(torch.uint8)
+        stored = torch.cat([every[:8], every[::9]]).float()  # XLA may change a NaN's bits
         return every.float(), x.to(dtype).view(torch.uint8), stored
 
     assert_like_cpu(program, rtol=0, atol=0)

@@ -53,6 +53,7 @@ Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
       str(client.plugin().build(), '\n', client.platform_version(), '\n',
           client.device_kind(client.devices()[0]), '\n', processor_features(), '\n', options_, '\n',
           environment("XLA_FLAGS"), '\n', environment("LIBTPU_INIT_ARGS"), '\n');
+  target_.uses_eigen = client.platform_name() == "cpu";
   if (on_tpu_) target_ = ops::tpu_target(client.device_kind(client.devices()[0]));
   if (!settings.rehearsal_topology.empty()) {
     target_ = ops::tpu_target(settings.rehearsal_topology);

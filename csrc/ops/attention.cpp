@@ -67,6 +67,7 @@ class Attention {
             std::optional<Value> bias, bool causal, std::optional<double> scale, double dropout,
             const Random& random)
       : has_matrix_unit_(target.has_matrix_unit),
+        uses_eigen_(target.uses_eigen),
         precision_(precision_for(query.dtype(), precision)),
         dtype_(query.dtype()),
         heads_(key.size(1)),
@@ -203,11 +204,14 @@ class Attention {
 
  private:
   Value product(Value a, Value b, const Dims& a_axes, const Dims& b_axes) const {
-    return dot_general(convert(a, dtype_), convert(b, dtype_), {a_axes, b_axes, {0, 1}, {0, 1}},
-                       precision_, widened(dtype_));
+    const auto operand = [&](Value x) {
+      return uses_eigen_ ? widen(convert(x, dtype_)) : convert(x, dtype_);
+    };
+    return dot_general(operand(a), operand(b), {a_axes, b_axes, {0, 1}, {0, 1}}, precision_,
+                       widened(dtype_));
   }
 
-  bool has_matrix_unit_;
+  bool has_matrix_unit_, uses_eigen_;
   Precision precision_;
   DType dtype_;
   int64_t heads_;

@@ -19,18 +19,20 @@ Value contract(Op& op, Precision precision, Value a, Value b, int64_t batch) {
     b = rounded_if_cheaper(b);
   }
   precision = precision_for(a.dtype(), precision);
+  // The CPU compiler's kernels for 16-bit operands are slower than widening them.
+  const auto operand = [&](Value x) { return op.target().uses_eigen ? widen(x) : x; };
   // For a few rows, Eigen spends most of its time packing a linear layer's transposed weight. On
   // the left, the weight needs no transposing.
   constexpr int64_t kFewRows = 64;
   if (op.target().uses_eigen && b.rank() == 2 &&
       b.builder().made_by(b, "stablehlo.transpose") != nullptr &&
       a.numel() <= kFewRows * b.size(0) && a.numel() < b.numel()) {
-    const Value swapped =
-        dot_general(transpose(b, {1, 0}), a, {{1}, {a.rank() - 1}}, precision, widened(a.dtype()));
+    const Value swapped = dot_general(operand(transpose(b, {1, 0})), operand(a),
+                                      {{1}, {a.rank() - 1}}, precision, widened(a.dtype()));
     return transpose(optimization_barrier({swapped})[0], concat(range(1, a.rank()), {0}));
   }
-  return dot_general(a, b, {{a.rank() - 1}, {batch}, range(batch), range(batch)}, precision,
-                     widened(a.dtype()));
+  return dot_general(operand(a), operand(b), {{a.rank() - 1}, {batch}, range(batch), range(batch)},
+                     precision, widened(a.dtype()));
 }
 
 namespace {

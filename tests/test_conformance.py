@@ -106,12 +106,16 @@ def test_a_crashed_worker_costs_one_case():
     assert (passed["failures"], passed["trials"]) == ({}, {"forward": 1, "backward": 1})
 
 
-def test_a_run_resumes(tmp_path):
+def test_a_run_resumes_and_tries_a_failure_again_with_as_many_samples(tmp_path):
     done = {"trials": {}, "failures": {}, "samples": None}
+    failed = done | {"failures": {"forward": "wrong"}}
+    records = [["plugin", "op-neg-int32", done], ["plugin", "op-neg-int64", failed]]
     results = tmp_path / "results.jsonl"
-    results.write_text(json.dumps(["plugin", "op-neg-int32", done]) + '\n["plugin", "op-neg-int6')
+    results.write_text("\n".join(map(json.dumps, records)) + '\n["plugin", "op-neg-int6')
     command = ["conformance", "--match", "op-neg-int", "--stages", "plugin", "--results", results]
+    command += ["--samples", "1"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])}
     printed = subprocess.check_output([sys.executable, "-m", *command], env=environment, text=True)
     assert "1 of 2 cases to run" in printed
-    assert json.loads(results.read_text().splitlines()[-1])[1] == "op-neg-int64"
+    _, case, outcome = json.loads(results.read_text().splitlines()[-1])
+    assert (case, outcome["samples"]) == ("op-neg-int64", None)

@@ -40,8 +40,10 @@ class Lattice {
       const Value onward = sum(after, shifted(after, -1, -kInfinity), skipped);
       return Values{onward + scores, onward};
     })[1];
+    const Value shares = exp(reached + remaining + as_coordinates(loss));
+    // Each time's shares sum to 1. Making them do so takes out the logarithms' common rounding.
     return scatter(full_like(log_probs, 0), places_,
-                   exp(reached + remaining + as_coordinates(loss)), elements_along(2, 3), plus);
+                   shares / as_coordinates(reduce_sum(shares, {2})), elements_along(2, 3), plus);
   }
 
  private:

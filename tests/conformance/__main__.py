@@ -67,13 +67,18 @@ def main():
             return False
         return outcome["samples"] is None or (samples is not None and outcome["samples"] >= samples)
 
+    def limit(stage, case):
+        """A smaller run must not pass for lack of the sample that failed."""
+        limits = [args.samples, outcomes.get((stage, str(case)), {}).get("samples", args.samples)]
+        return None if None in limits else max(limits)
+
     failed = 0
     for stage in args.stages:
         due = [case for case in cases if not done(stage, case, args.samples)]
         print(f"{stage}: {len(due)} of {len(cases)} cases to run", flush=True)
-        jobs = [(case, options_for(stage, case, args.samples)) for case in due]
+        jobs = [(case, options_for(stage, case, limit(stage, case))) for case in due]
         for case, outcome in run_in_parallel(jobs, args.jobs, ENVIRONMENT | STAGES[stage]):
-            outcomes[stage, str(case)] = outcome = outcome | {"samples": args.samples}
+            outcomes[stage, str(case)] = outcome = outcome | {"samples": limit(stage, case)}
             with args.results.open("a") as results:
                 results.write("\n" + json.dumps([stage, str(case), outcome]))
             found = surprises(case, outcome)

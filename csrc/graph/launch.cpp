@@ -53,7 +53,8 @@ void compile(Lock& lock, bool unlock, const Cut& cut, const Device& device) {
     return;
   }
   const auto program = std::make_shared<Program>(cut, runtime.target());
-  if (mappings_run_short(program->text)) programs() = {};
+  if (runtime.client().platform_name() == "cpu" && mappings_run_short(program->text))
+    programs() = {};
   std::vector<std::shared_ptr<const ops::Operation>> operations;
   for (const Node* node : cut.nodes) operations.push_back(node->operation);
   {

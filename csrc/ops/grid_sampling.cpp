@@ -131,7 +131,7 @@ class Sampler {
   Value pixels_;           // [pixel, channel]
   Value places_, inside_;  // [tap, point]
   std::vector<Dual> weights_;
-  Addressing rows_{.indexed = {0}, .window = {2}};
+  Addressing rows_ = slices_along(0, 2, 2);
 };
 
 LOWER("grid_sampler_2d grid_sampler_3d",

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 from support import DEVICE, count
+from torch.testing._internal.common_utils import set_default_dtype
 
 from conformance.comparison import compare_strides, compare_values
 from conformance.trial import Place
@@ -34,12 +35,11 @@ class Outcome:
 def _as_reference(default=torch.float32):
     torch.manual_seed(0)
     torch.set_flush_denormal(True)  # as XLA does
-    torch.set_default_dtype(default)
     try:
-        yield
+        with set_default_dtype(default):
+            yield
     finally:
         torch.set_flush_denormal(False)
-        torch.set_default_dtype(torch.float32)
 
 
 class Run:

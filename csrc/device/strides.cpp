@@ -17,9 +17,11 @@ c10::DimVector in_order(c10::IntArrayRef sizes, const Dims& order) {
   return c10::DimVector(hlo::take({dense.begin(), dense.end()}, hlo::inverse(order)));
 }
 
-Dims outermost_first(Dims axes, c10::IntArrayRef strides) {
-  std::ranges::stable_sort(axes, std::greater(), [&](int64_t axis) { return strides[axis]; });
-  return axes;
+// Axes of equal strides keep their order.
+Dims outermost_first(const Dims& axes, c10::IntArrayRef strides) {
+  Dims order = hlo::range(std::ssize(axes));
+  std::ranges::sort(order, {}, [&](int64_t i) { return std::pair(-strides[axes[i]], i); });
+  return hlo::take(axes, order);
 }
 
 c10::DimVector pointwise(const std::vector<at::Tensor>& inputs) {

@@ -22,6 +22,13 @@ execute_process(
 include(${PROJECT_BINARY_DIR}/located.cmake)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+option(TORCH_TPU_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(TORCH_TPU_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1 -DNDEBUG")
+  # The vptr check needs type information that libtorch does not export.
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 include_directories(csrc)
 include_directories(SYSTEM ${PJRT_INCLUDE_DIR})
 
@@ -34,7 +41,9 @@ file(GLOB translation_sources CONFIGURE_DEPENDS csrc/hlo/*.cpp csrc/ops/*.cpp)
 add_library(translation OBJECT ${translation_sources})
 target_precompile_headers(translation PRIVATE
   <algorithm> <cmath> <deque> <functional> <map> <optional> <span> <string> <vector>)
-target_compile_options(translation PRIVATE $<$<CONFIG:Release>:-O1>)
+if(NOT TORCH_TPU_SANITIZE)
+  target_compile_options(translation PRIVATE $<$<CONFIG:Release>:-O1>)
+endif()
 
 file(GLOB torch_sources CONFIGURE_DEPENDS csrc/device/*.cpp csrc/python/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${torch_sources})

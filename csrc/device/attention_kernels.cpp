@@ -15,14 +15,22 @@ namespace {
 
 using at::Tensor;
 
+// The fused op has no rule for vmap, for forward mode, or for the gradient of its gradient.
+bool transformed(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kWrappers{c10::DispatchKey::FuncTorchBatched,
+                                          c10::DispatchKey::FuncTorchGradWrapper};
+  return tensor.key_set().has_any(kWrappers) || tensor._fw_grad(0).defined();
+}
+
 // What the lowering does not take goes to PyTorch's composition of matmuls and a softmax.
 int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const std::optional<at::Tensor>& mask, double /*dropout*/, bool causal,
                          std::optional<double> /*scale*/, bool grouped) {
-  bool whole = at::globalContext().userEnabledOverrideableSDP() && query.is_floating_point();
+  bool whole = at::globalContext().userEnabledOverrideableSDP() && query.is_floating_point() &&
+               !(mask && transformed(*mask));
   for (const at::Tensor* tensor : {&query, &key, &value}) {
     whole = whole && tensor->dim() == 4 && !tensor->is_nested() && tensor->sym_numel() > 0 &&
-            tensor->sym_size(0) == query.sym_size(0);
+            tensor->sym_size(0) == query.sym_size(0) && !transformed(*tensor);
   }
   whole =
       whole && key.sym_size(1) == value.sym_size(1) && key.sym_size(2) == value.sym_size(2) &&

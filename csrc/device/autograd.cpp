@@ -31,7 +31,10 @@ std::optional<Precision> precision_in_context() {
 
 }  // namespace
 
-int64_t backward_task() { return torch::autograd::get_current_graph_task_id(); }
+graph::Origin current_origin() {
+  const int64_t task = torch::autograd::get_current_graph_task_id();
+  return {.backward_task = task, .recomputed = task >= 0 && c10::GradMode::is_enabled()};
+}
 
 void set_precision_objects(const std::array<const void*, 3>& objects) {
   precision_objects = objects;

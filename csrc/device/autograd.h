@@ -2,15 +2,15 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <optional>
 
+#include "graph/node.h"
 #include "hlo/ops.h"
 
 namespace torch_tpu::device {
 
-/// The backward pass that this thread is running, or -1.
-int64_t backward_task();
+/// That of an op called now, before its operands are known.
+graph::Origin current_origin();
 
 /// The key under which Python keeps the innermost `torch.tpu.precision` in PyTorch's thread-local
 /// objects, which autograd hands on to its threads.

@@ -37,6 +37,8 @@ void (*throw_bounds)(const std::string&) = nullptr;
 
 }  // namespace
 
+std::span<const at::ScalarType> supported_types() { return kScalarTypes; }
+
 hlo::DType to_dtype(at::ScalarType type) {
   if (type == at::kFloat) return hlo::DType::F32;
   const auto* found = std::ranges::find(kScalarTypes, type);

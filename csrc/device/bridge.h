@@ -11,6 +11,7 @@ inline constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 
 inline bool on_device(const at::Tensor& tensor) { return tensor.is_privateuseone(); }
 
+std::span<const at::ScalarType> supported_types();
 hlo::DType to_dtype(at::ScalarType type);
 at::ScalarType to_scalar_type(hlo::DType dtype);
 ops::Number to_number(const at::Scalar& scalar);

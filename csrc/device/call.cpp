@@ -57,7 +57,7 @@ Binding::Binding(c10::OperatorHandle handle, const ops::Lowering& lowering)
 }
 
 Call::Call(const Binding& binding, Arguments arguments, ops::Operation* described)
-    : origin{.backward_task = backward_task()}, binding_(binding), described_(described) {
+    : origin(current_origin()), binding_(binding), described_(described) {
   if (described != nullptr) described->arguments.resize(binding.lowering.params.size());
   const auto argument_at = [&](int position) {
     return described != nullptr && position >= 0 ? &described->arguments[position] : nullptr;

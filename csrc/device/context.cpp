@@ -1,15 +1,15 @@
 #include "device/context.h"
 
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
 
 #include "device/bridge.h"
 #include "device/generator.h"
+#include "device/guard.h"
 #include "device/memory.h"
+#include "device/pinned_memory.h"
 #include "device/registration.h"
-#include "graph/recorder.h"
 #include "graph/runtime.h"
 
 namespace torch_tpu::device {
@@ -17,42 +17,6 @@ namespace {
 
 std::atomic<c10::DeviceIndex> known_devices = 1;
 thread_local c10::DeviceIndex current = 0;
-
-// A device runs its work in the order of the calls, so it has one stream and events need no state.
-class Guard final : public c10::impl::DeviceGuardImplInterface {
- public:
-  c10::DeviceType type() const override { return kDeviceType; }
-  c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
-  c10::Device getDevice() const override { return {kDeviceType, current}; }
-  void setDevice(c10::Device device) const override { set_current_device(index_of(device)); }
-  void uncheckedSetDevice(c10::Device device) const noexcept override {
-    if (device.has_index()) current = device.index();
-  }
-  c10::Device exchangeDevice(c10::Device device) const override {
-    const c10::Device previous = getDevice();
-    setDevice(device);
-    return previous;
-  }
-
-  c10::Stream getStream(c10::Device device) const override {
-    return c10::Stream(c10::Stream::DEFAULT, {kDeviceType, index_of(device)});
-  }
-  c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
-  c10::Stream exchangeStream(c10::Stream stream) const override {
-    return getStream(stream.device());
-  }
-
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*device*/,
-              c10::EventFlag /*flag*/) const override {}
-  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
-
-  void synchronizeStream(const c10::Stream& stream) const override {
-    synchronizeDevice(stream.device_index());
-  }
-  void synchronizeDevice(c10::DeviceIndex device) const override {
-    translated([&] { graph::synchronize(device < 0 ? current : device); });
-  }
-};
 
 class Hooks final : public at::PrivateUse1HooksInterface {
  public:
@@ -66,7 +30,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   c10::DeviceIndex getCurrentDevice() const override { return current; }
   void setCurrentDevice(c10::DeviceIndex device) const override { set_current_device(device); }
   c10::DeviceIndex exchangeDevice(c10::DeviceIndex device) const override {
-    return Guard().exchangeDevice({kDeviceType, device}).index();
+    return guard().exchangeDevice({kDeviceType, device}).index();
   }
   c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex device) const override {
     return exchangeDevice(device);
@@ -98,15 +62,18 @@ void set_current_device(c10::DeviceIndex index) {
   current = index;
 }
 
+void restore_current_device(c10::DeviceIndex index) noexcept { current = index; }
+
 c10::DeviceIndex index_of(std::optional<c10::Device> device) {
   return device && device->has_index() ? device->index() : current;
 }
 
 void register_backend() {
   // PyTorch keeps these for the life of the process.
-  static const c10::impl::DeviceGuardImplRegistrar guard(kDeviceType, new Guard);
+  static const c10::impl::DeviceGuardImplRegistrar registrar(kDeviceType, &guard());
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   c10::SetAllocator(kDeviceType, &allocator());
+  register_pinned_allocator();
   translated(register_kernels);
 }
 

@@ -22,7 +22,7 @@ bool alike(const at::Tensor& a, const at::Tensor& b) {
 }
 
 void copy_within(const at::Tensor& to, const at::Tensor& from) {
-  graph::Origin origin{.backward_task = backward_task()};
+  graph::Origin origin = current_origin();
   const graph::View source = operand_view(from, origin);
   graph::copy(view_of(to), source, origin);
 }

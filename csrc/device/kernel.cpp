@@ -141,7 +141,10 @@ void Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
 void Kernel::run(torch::jit::Stack& stack, uint64_t shared) const {
   if (form_ == Form::Out && skip_while_inferring(op_, stack)) return;
   if (binding_->takes_indices && prepare_indices(op_, stack)) return;
-  translated([&] { record(stack, shared); });
+  translated([&] {
+    pjrt::Plugin::refuse_forked_child();
+    record(stack, shared);
+  });
 }
 
 }  // namespace torch_tpu::device

@@ -1,12 +1,9 @@
 #include "device/memory.h"
 
 #include <c10/core/CachingDeviceAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
 
 #include <array>
 #include <atomic>
-#include <map>
-#include <mutex>
 
 #include "device/bridge.h"
 #include "device/context.h"
@@ -15,19 +12,51 @@
 namespace torch_tpu::device {
 namespace {
 
-// The bytes of the storages that exist, whether or not their values have been computed.
-struct Usage {
-  std::atomic<int64_t> current, peak;
-
-  void add(int64_t bytes) {
-    const int64_t now = current.fetch_add(bytes, std::memory_order_relaxed) + bytes;
-    if (now > peak.load(std::memory_order_relaxed)) peak.store(now, std::memory_order_relaxed);
+class Tally {
+ public:
+  void add(int64_t amount) {
+    const int64_t now = added_.fetch_add(amount, kRelaxed) + amount - removed_.load(kRelaxed);
+    if (now > peak_.load(kRelaxed)) peak_.store(now, kRelaxed);
   }
+  void remove(int64_t amount) { removed_.fetch_add(amount, kRelaxed); }
+  int64_t current() const { return added_ - removed_; }
+  void reset_peak() { peak_ = current(); }
+  void reset_totals() {
+    added_before_ = added_.load();
+    removed_before_ = removed_.load();
+  }
+
+  c10::CachingAllocator::Stat stat() const {
+    return {.current = current(),
+            .peak = peak_,
+            .allocated = added_ - added_before_,
+            .freed = removed_ - removed_before_};
+  }
+
+ private:
+  static constexpr auto kRelaxed = std::memory_order_relaxed;
+  std::atomic<int64_t> added_, removed_, peak_, added_before_, removed_before_;
+};
+
+// Of the storages that exist, whether or not their values have been computed.
+struct Usage {
+  Tally bytes, storages;
+  std::atomic<int64_t> most_reserved;
 };
 
 Usage& usage(int device) {
-  static std::array<Usage, 128> devices;
+  static std::array<Usage, kMostDevices> devices;
   return devices.at(device);
+}
+
+graph::Device& device_at(c10::DeviceIndex index) {
+  return translated([&]() -> graph::Device& { return graph::Runtime::get().device(index); });
+}
+
+int64_t reserved_bytes(c10::DeviceIndex index) {
+  PJRT_Device* handle = device_at(index).handle;
+  return std::max(usage(index).bytes.current(),
+                  graph::Runtime::get().client().memory(handle).in_use);
 }
 
 // Libraries compare data pointers to find shared tensors, so each storage has a range of its own.
@@ -46,7 +75,8 @@ void* new_address(size_t bytes) {
 
 void release(void* context) {
   const std::unique_ptr<graph::Storage> storage(static_cast<graph::Storage*>(context));
-  usage(storage->device()).add(-storage->bytes());
+  usage(storage->device()).bytes.remove(storage->bytes());
+  usage(storage->device()).storages.remove(1);
 }
 
 class Allocator final : public c10::DeviceAllocator {
@@ -61,61 +91,37 @@ class Allocator final : public c10::DeviceAllocator {
   // PJRT pools the memory, and orders its reuse after the work that needs it.
   void emptyCache(c10::MempoolId_t /*pool*/) override {}
   void recordStream(const c10::DataPtr& /*pointer*/, c10::Stream /*stream*/) override {}
-  void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {}
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    const int64_t reserved = reserved_bytes(device);
+    Usage& used = usage(device);
     c10::CachingDeviceAllocator::DeviceStats stats;
-    for (auto* bytes : {&stats.allocated_bytes, &stats.reserved_bytes}) {
-      (*bytes)[0].current = usage(device).current;
-      (*bytes)[0].peak = usage(device).peak;
-    }
+    stats.allocation[0] = stats.active[0] = used.storages.stat();
+    const auto bytes = used.bytes.stat();
+    stats.allocated_bytes[0] = stats.active_bytes[0] = stats.requested_bytes[0] = bytes;
+    used.most_reserved = std::max({used.most_reserved.load(), reserved, bytes.peak,
+                                   device_at(device).largest_launch_bytes.load()});
+    stats.reserved_bytes[0] = {.current = reserved, .peak = used.most_reserved};
     return stats;
   }
 
   void resetPeakStats(c10::DeviceIndex device) override {
-    usage(device).peak = usage(device).current.load();
+    device_at(device).largest_launch_bytes = 0;
+    usage(device).most_reserved = 0;
+    usage(device).bytes.reset_peak();
+    usage(device).storages.reset_peak();
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    device_at(device);
+    usage(device).bytes.reset_totals();
+    usage(device).storages.reset_totals();
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    const int64_t total =
-        translated([&] { return graph::Runtime::get().device(device).memory_bytes; });
-    return {std::max<int64_t>(total - usage(device).current, 0), total};
+    const int64_t total = device_at(device).memory_bytes;
+    return {std::max<int64_t>(total - reserved_bytes(device), 0), total};
   }
-};
-
-class PinnedAllocator final : public c10::Allocator {
- public:
-  c10::DataPtr allocate(size_t bytes) override {
-    void* data = c10::alloc_cpu(bytes);
-    const std::scoped_lock lock(mutex_);
-    if (data != nullptr) blocks_[static_cast<const char*>(data)] = bytes;
-    return {data, data, &free, c10::kCPU};
-  }
-
-  void copy_data(void* to, const void* from, size_t bytes) const override {
-    default_copy_data(to, from, bytes);
-  }
-
-  bool holds(const char* data) {
-    const std::scoped_lock lock(mutex_);
-    const auto block = blocks_.lower_bound(data);
-    return block != blocks_.end() && data < block->first + block->second;
-  }
-
-  static PinnedAllocator& instance() {
-    static auto& allocator = *new PinnedAllocator;  // tensors may outlive static destructors
-    return allocator;
-  }
-
- private:
-  static void free(void* data) {
-    const std::scoped_lock lock(instance().mutex_);
-    instance().blocks_.erase(static_cast<const char*>(data));
-    c10::free_cpu(data);
-  }
-
-  std::mutex mutex_;
-  std::map<const char*, size_t, std::greater<>> blocks_;
 };
 
 }  // namespace
@@ -126,9 +132,10 @@ c10::Allocator& allocator() {
 }
 
 c10::DataPtr reserve(c10::DeviceIndex device, size_t bytes) {
-  translated([&] { graph::Runtime::get().device(device); });
+  device_at(device);
   auto storage = std::make_unique<graph::Storage>(device, bytes);
-  usage(device).add(storage->bytes());
+  usage(device).bytes.add(storage->bytes());
+  usage(device).storages.add(1);
   return {new_address(bytes), storage.release(), &release, {kDeviceType, device}};
 }
 
@@ -141,22 +148,17 @@ graph::Storage& contents(const c10::DataPtr& pointer) {
 void resize(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   graph::Storage& stored = storage_of(storage);
-  usage(stored.device()).add(static_cast<int64_t>(bytes) - stored.bytes());
-  {
+  translated([&] {
     const graph::Lock lock = graph::lock_graph();
+    usage(stored.device()).bytes.remove(stored.bytes());
     stored.resize(static_cast<int64_t>(bytes));
-  }
+    usage(stored.device()).bytes.add(stored.bytes());
+  });
   // The graph's storage stays the same object, since a call in progress may refer to it.
   const c10::Device device = storage.device();
   void* context = storage.mutable_data_ptr().release_context();
   storage.set_data_ptr_noswap({new_address(bytes), context, &release, device});
   storage.set_nbytes(bytes);
-}
-
-c10::Allocator& pinned_allocator() { return PinnedAllocator::instance(); }
-
-bool is_pinned(const void* data) {
-  return PinnedAllocator::instance().holds(static_cast<const char*>(data));
 }
 
 }  // namespace torch_tpu::device

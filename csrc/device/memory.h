@@ -15,8 +15,4 @@ graph::Storage& contents(const c10::DataPtr& pointer);
 /// Keeps the bytes that both sizes have.
 void resize(const c10::Storage& storage, size_t bytes);
 
-/// PJRT stages every transfer itself, so pinned memory is ordinary memory that is known as pinned.
-c10::Allocator& pinned_allocator();
-bool is_pinned(const void* data);
-
 }  // namespace torch_tpu::device

@@ -7,6 +7,7 @@
 
 #include "base/digest.h"
 #include "base/error.h"
+#include "base/interruption.h"
 #include "graph/runtime.h"
 
 namespace torch_tpu::graph {
@@ -72,6 +73,20 @@ pjrt::LoadedExecutable Compiler::compile_afresh(const std::string& text, size_t 
 }
 
 pjrt::LoadedExecutable Compiler::compile(const std::string& text, size_t arguments) const {
+  if (!interruptible()) return find_or_compile(text, arguments);
+  auto resumed = interrupted_.extract(text);
+  auto job = resumed ? std::move(resumed.mapped())
+                     : in_background([=, this] { return find_or_compile(text, arguments); });
+  try {
+    wait_interruptibly(job);
+  } catch (...) {
+    interrupted_.emplace(text, std::move(job));
+    throw;
+  }
+  return job.get();
+}
+
+pjrt::LoadedExecutable Compiler::find_or_compile(const std::string& text, size_t arguments) const {
   if (!dump_dir_.empty()) dump(text);
   if (const auto saved = cache_ ? cache_->find(text) : std::nullopt) {
     try {

@@ -1,6 +1,8 @@
 // From a program's text to an executable: by way of the dump, the disk cache and the rehearsal.
 #pragma once
 
+#include <future>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -21,12 +23,14 @@ class Compiler {
   /// What programs are lowered for. In a rehearsal that is the TPU, whatever runs them.
   const ops::Target& target() const { return target_; }
 
+  /// If it is interrupted the compile goes on, and the next call for `text` waits for the rest.
   pjrt::LoadedExecutable compile(const std::string& text, size_t arguments) const;
 
   /// Whether `text` compiles. Nothing is cached, dumped or counted.
   bool accepts(const std::string& text) const;
 
  private:
+  pjrt::LoadedExecutable find_or_compile(const std::string& text, size_t arguments) const;
   pjrt::LoadedExecutable compile_afresh(const std::string& text, size_t arguments) const;
   void dump(const std::string& text) const;
 
@@ -37,6 +41,8 @@ class Compiler {
   std::string dump_dir_;
   std::optional<pjrt::Topology> rehearsal_;
   std::optional<DiskCache> cache_;
+  /// By text. Only the main thread can be interrupted, so no other uses this.
+  mutable std::map<std::string, std::future<pjrt::LoadedExecutable>> interrupted_;
 };
 
 }  // namespace torch_tpu::graph

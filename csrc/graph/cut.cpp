@@ -19,6 +19,7 @@ Cut::Cut(std::vector<Node*> selected) : nodes(std::move(selected)) {
   uint32_t last_shared_slot = 0;
   for (const Node* node : nodes) {
     digest.add(node->operation->digest);
+    if (node->recomputed) digest.add(~uint64_t{0});
     for (Array* operand : node->operands) {
       if (operand->walk != walk) {
         enter(*operand, inputs.size() | kInput);

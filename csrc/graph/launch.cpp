@@ -5,6 +5,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "base/interruption.h"
 #include "graph/mappings.h"
 #include "graph/program.h"
 #include "graph/runtime.h"
@@ -32,16 +33,15 @@ std::string culprit(const std::vector<std::shared_ptr<const ops::Operation>>& op
 }
 
 // The CPU plugin would allocate whatever a program asks for, and have the process killed.
-void check_memory(const Program& program, const Device& device) {
-  int64_t bytes = 0;
+void check_memory(Program& program, const Device& device) {
   try {
-    bytes = program.executable.executable().memory_use().total();
+    program.memory_bytes = program.executable.executable().memory_use().total();
   } catch (const Error&) {
     return;  // the statistics are optional in PJRT
   }
-  require<Error::Kind::OutOfMemory>(bytes <= device.memory_bytes,
-                                    "tpu out of memory: ", *program.name, " needs ", bytes,
-                                    " bytes, and the device has ", device.memory_bytes);
+  require<Error::Kind::OutOfMemory>(
+      program.memory_bytes <= device.memory_bytes, "tpu out of memory: ", *program.name, " needs ",
+      program.memory_bytes, " bytes, and the device has ", device.memory_bytes);
 }
 
 // Other threads may record meanwhile if `unlock` is set, and `cut` is then no longer valid.
@@ -59,7 +59,12 @@ void compile(Lock& lock, bool unlock, const Cut& cut, const Device& device) {
   for (const Node* node : cut.nodes) operations.push_back(node->operation);
   {
     std::optional<Unlocked> unlocked;
-    if (unlock) unlocked.emplace(lock);
+    std::optional<Uninterrupted> uninterrupted;
+    if (unlock) {
+      unlocked.emplace(lock);
+    } else {
+      uninterrupted.emplace();
+    }
     try {
       program->executable =
           runtime.compiler().compile(std::exchange(program->text, {}), program->argument_count);
@@ -134,6 +139,8 @@ void launch(Program& program, const Cut& cut, const Trace& trace) {
     throw Error(*failure);
   }
   ++stats().launches;
+  if (program.memory_bytes > device.largest_launch_bytes)
+    device.largest_launch_bytes = program.memory_bytes;
   Queue::Task task{
       .done = std::move(launched.done), .name = program.name, .faults = program.faults};
   task.donated.reserve(program.donated.size());

@@ -53,6 +53,7 @@ void release(Node* first) {
 
 Lock lock_graph() {
   static auto& mutex = *new std::mutex;  // storages may outlive static destructors
+  pjrt::Plugin::refuse_forked_child();   // where the lock may belong to a thread that is gone
   return Lock(mutex);
 }
 

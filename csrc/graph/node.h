@@ -118,7 +118,8 @@ struct Scalar {
 /// What autograd was doing when an op was called.
 struct Origin {
   int64_t backward_task = -1;
-  bool taped = false;  // a gradient may be asked of it
+  bool taped = false;       // a gradient may be asked of it
+  bool recomputed = false;  // in a backward pass, with gradients enabled
 
   bool in_backward() const { return backward_task >= 0; }
 };
@@ -135,6 +136,7 @@ struct Node {
   bool pinned = false;      // it has a check to make, even if nobody wants its results
   bool taped = false;
   bool backward = false;
+  bool recomputed = false;
 
   /// Makes a node whose results nobody refers to yet. The caller must take a reference to each.
   static Node& make(std::shared_ptr<const ops::Operation> operation,

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "graph/recomputation.h"
+#include "hlo/ops.h"
 #include "ops/translation.h"
 
 namespace torch_tpu::graph {
@@ -59,6 +61,44 @@ hlo::Values lower(const ops::Operation& operation, ops::Translation& translation
   return results;
 }
 
+// The value of each of the cut's results.
+hlo::Values lower(const Cut& cut, ops::Translation& translation, const hlo::Values& inputs) {
+  hlo::Values values;
+  const auto value_at = [&](uint32_t slot) {
+    return ((slot & Cut::kInput) != 0 ? inputs : values)[slot & ~Cut::kInput];
+  };
+  const std::vector<Recomputation> repeats = recomputations(cut);
+  auto repeat = repeats.begin();
+  std::unordered_map<uint32_t, hlo::Value> guarded;
+  std::span<const uint32_t> scalars = cut.scalar_slots;
+  for (size_t i = 0; i < cut.nodes.size(); ++i) {
+    if (repeat != repeats.end() && i == repeat->end) {
+      guarded.clear();
+      ++repeat;
+    } else if (repeat != repeats.end() && i == repeat->begin) {
+      hlo::Values tied;
+      for (uint32_t slot : repeat->sources) tied.push_back(value_at(slot));
+      for (uint32_t slot : repeat->gradients) tied.push_back(values[slot]);
+      translation.builder().set_location("torch.utils.checkpoint");
+      tied = hlo::optimization_barrier(tied);
+      auto next = tied.begin();
+      for (uint32_t slot : repeat->sources) guarded[slot] = *next++;
+      for (uint32_t slot : repeat->gradients) values[slot] = *next++;
+    }
+    const Node& node = *cut.nodes[i];
+    hlo::Values operands;
+    for (const Array* operand : node.operands) {
+      const auto found = guarded.find(operand->slot);
+      operands.push_back(found == guarded.end() ? value_at(operand->slot) : found->second);
+    }
+    const hlo::Values results =
+        lower(*node.operation, translation, operands, scalars.first(node.scalars.size()));
+    values.insert(values.end(), results.begin(), results.end());
+    scalars = scalars.subspan(node.scalars.size());
+  }
+  return values;
+}
+
 bool can_serve(const Program& program, const Cut& cut) {
   int64_t unwanted_bytes = 0;
   for (size_t i = 0; i < program.outputs.size(); ++i) {
@@ -88,20 +128,7 @@ Program::Program(const Cut& cut, const ops::Target& target)
     if (!attributes[i].empty()) donated.push_back(static_cast<int64_t>(i));
   }
 
-  hlo::Values values;
-  std::span<const uint32_t> scalars = cut.scalar_slots;
-  for (const Node* node : cut.nodes) {
-    hlo::Values operands;
-    for (const Array* operand : node->operands) {
-      operands.push_back(
-          ((operand->slot & Cut::kInput) != 0 ? inputs : values)[operand->slot & ~Cut::kInput]);
-    }
-    const hlo::Values results =
-        lower(*node->operation, translation, operands, scalars.first(node->scalars.size()));
-    values.insert(values.end(), results.begin(), results.end());
-    scalars = scalars.subspan(node->scalars.size());
-  }
-
+  const hlo::Values values = lower(cut, translation, inputs);
   for (hlo::Value input : inputs) spare_bytes += input.type().bytes();
   for (hlo::Value value : values) spare_bytes += value.type().bytes() / 16;
 

@@ -30,6 +30,7 @@ struct Program {
   std::shared_ptr<const std::vector<Error>> faults;  // null if there is no flag
 
   pjrt::LoadedExecutable executable;
+  int64_t memory_bytes = 0;  // by the compiler's count
 
   /// Set once a value that it left out had to be computed again.
   std::shared_ptr<bool> regretted = std::make_shared<bool>(false);

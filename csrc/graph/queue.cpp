@@ -59,6 +59,20 @@ void Queue::report() {
   throw_fault();
 }
 
+Queue::Completion Queue::completion() {
+  // The last callback to let go of it reads the clock.
+  struct Countdown {
+    std::promise<std::chrono::steady_clock::time_point> time;
+    ~Countdown() { time.set_value(std::chrono::steady_clock::now()); }
+  };
+  const auto countdown = std::make_shared<Countdown>();
+  const std::scoped_lock lock(mutex_);
+  for (const auto& work : in_flight_) {
+    if (!work->done.ready()) work->done.on_ready([countdown] {});
+  }
+  return countdown->time.get_future();
+}
+
 void Queue::drain() {
   std::unique_lock lock(mutex_);
   retire_before(pushed_, lock);

@@ -1,7 +1,9 @@
 // The work in flight on one device, and the errors that it has found.
 #pragma once
 
+#include <chrono>
 #include <deque>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -32,6 +34,10 @@ class Queue {
   void report();
   /// The same, after waiting for all work.
   void drain();
+
+  /// The time at which the work that is now in flight has finished.
+  using Completion = std::shared_future<std::chrono::steady_clock::time_point>;
+  Completion completion();
 
  private:
   struct Work : Task {

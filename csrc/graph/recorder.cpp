@@ -119,11 +119,8 @@ ArrayRef launched_value(Lock& lock, Storage& storage) {
 void flush_traces(int device, bool only_with_checks) {
   Runtime::get().device(device);
   Lock lock = lock_graph();
-  for (const std::shared_ptr<Trace>& trace : Trace::all()) {
-    if (trace->device() == device && trace->active() &&
-        trace->simulation() == Simulation::number() && (!only_with_checks || trace->has_checks())) {
-      flush(lock, *trace, trace->end());
-    }
+  for (const std::shared_ptr<Trace>& trace : Trace::active_on(device)) {
+    if (!only_with_checks || trace->has_checks()) flush(lock, *trace, trace->end());
   }
 }
 
@@ -215,12 +212,12 @@ void download(Storage& storage, std::byte* destination) {
   const Unlocked unlocked(lock);
   queue.report();
   if (value && value->type->bytes() == storage.bytes()) {
-    value->buffer.copy_to_host({destination, static_cast<size_t>(storage.bytes())}).wait();
+    value->buffer.read({destination, static_cast<size_t>(storage.bytes())});
     return;
   }
   std::vector<std::byte> bytes =
       staged ? *staged : std::vector<std::byte>(value ? value->type->bytes() : 0);
-  if (value) value->buffer.copy_to_host(bytes).wait();
+  if (value) value->buffer.read(bytes);
   bytes.resize(storage.bytes());
   std::ranges::copy(bytes, destination);
 }

@@ -47,7 +47,7 @@ Runtime::Runtime(const Settings& settings)
   for (PJRT_Device* handle : client_.devices()) {
     Device& device = devices_.emplace_back();
     device.handle = handle;
-    device.memory_bytes = client_.memory_limit(handle).value_or(host_bytes);
+    device.memory_bytes = client_.memory(handle).limit.value_or(host_bytes);
   }
 }
 
@@ -63,9 +63,7 @@ bool Runtime::started() { return instance.load(std::memory_order_acquire) != nul
 void Runtime::set_starter(std::function<void()> function) { starter() = std::move(function); }
 
 Runtime& Runtime::get() {
-  require(!pjrt::Plugin::in_forked_child(),
-          "Cannot use the tpu device in a forked subprocess after its parent has used it. Start "
-          "subprocesses with the 'spawn' method.");
+  pjrt::Plugin::refuse_forked_child();
   if (!started()) starter()();
   return *instance.load(std::memory_order_acquire);
 }

@@ -28,6 +28,8 @@ struct Device {
   PJRT_Device* handle;
   /// No tensor or program larger than this can run.
   int64_t memory_bytes;
+  /// The most that one launch has needed, with its arguments and temporaries.
+  std::atomic<int64_t> largest_launch_bytes;
   Queue queue;
 };
 

@@ -22,7 +22,6 @@ Storage::Storage(int device, int64_t bytes)
       id_(storages_made.fetch_add(1, std::memory_order_relaxed) + 1) {}
 
 Storage::~Storage() {
-  // In a forked child the lock may belong to a thread that is gone.
   if (pjrt::Plugin::in_forked_child()) return;
   const Lock lock = lock_graph();
   if (Simulation* simulation = Simulation::current()) simulation->forget(*this);

@@ -27,6 +27,15 @@ std::shared_ptr<Trace> Trace::make(int device, Kind kind) {
 
 std::vector<std::shared_ptr<Trace>> Trace::all() { return registry(); }
 
+std::vector<std::shared_ptr<Trace>> Trace::active_on(int device) {
+  std::vector<std::shared_ptr<Trace>> traces = all();
+  std::erase_if(traces, [&](const std::shared_ptr<Trace>& trace) {
+    return trace->device_ != device || !trace->active() ||
+           trace->simulation_ != Simulation::number();
+  });
+  return traces;
+}
+
 void Trace::append(Node& node) {
   node.trace = this;
   node.position = end();

@@ -46,6 +46,8 @@ class Trace : public std::enable_shared_from_this<Trace> {
   Trace(int device, Kind kind);
   static std::shared_ptr<Trace> make(int device, Kind kind);
   static std::vector<std::shared_ptr<Trace>> all();
+  /// Those of every thread, in the current simulation or outside any.
+  static std::vector<std::shared_ptr<Trace>> active_on(int device);
 
   int device() const { return device_; }
   Kind kind() const { return kind_; }

@@ -127,6 +127,7 @@ Node& Recording::add(std::shared_ptr<const ops::Operation> operation,
   Node& node = Node::make(std::move(operation), operands, scalars);
   node.taped = origin_.taped;
   node.backward = origin_.in_backward();
+  node.recomputed = origin_.recomputed;
   trace_.append(node);
   return node;
 }

@@ -1,12 +1,37 @@
 #include "pjrt/buffer.h"
 
+#include <algorithm>
 #include <numeric>
+
+#include "base/interruption.h"
 
 namespace torch_tpu::pjrt {
 
 bool Event::ready() const { return PJRT_CALL(plugin(), Event_IsReady, .event = get()).is_ready; }
 
-void Event::wait() const { PJRT_CALL(plugin(), Event_Await, .event = get()); }
+void Event::wait() const {
+  if (interruptible() && !ready()) {
+    const auto done = std::make_shared<std::promise<void>>();
+    const std::future<void> future = done->get_future();
+    on_ready([done] { done->set_value(); });
+    wait_interruptibly(future);
+  }
+  PJRT_CALL(plugin(), Event_Await, .event = get());
+}
+
+void Event::on_ready(std::function<void()> callback) const {
+  struct Waiter {
+    const Plugin& plugin;
+    std::function<void()> callback;
+  };
+  const auto notify = [](PJRT_Error* error, void* argument) {
+    const std::unique_ptr<Waiter> waiter(static_cast<Waiter*>(argument));
+    if (error != nullptr) waiter->plugin.discard(error);
+    waiter->callback();
+  };
+  PJRT_CALL(plugin(), Event_OnReady, .event = get(), .callback = notify,
+            .user_arg = std::make_unique<Waiter>(plugin(), std::move(callback)).release());
+}
 
 Event Buffer::copy_to_host(std::span<std::byte> destination) const {
   // With no layout the copy would keep the device's order, which on a TPU is often not row-major.
@@ -22,6 +47,26 @@ Event Buffer::copy_to_host(std::span<std::byte> destination) const {
   return {plugin(), PJRT_CALL(plugin(), Buffer_ToHostBuffer, .src = get(), .host_layout = &layout,
                               .dst = destination.data(), .dst_size = destination.size())
                         .event};
+}
+
+void Buffer::read(std::span<std::byte> destination) const {
+  // Waiting before the copy starts costs a round trip, and staging costs a second copy.
+  constexpr size_t kMostStaged = 1 << 16;
+  if (destination.size() > kMostStaged) {
+    ready_event().wait();
+    const Uninterrupted while_copying;
+    copy_to_host(destination).wait();
+    return;
+  }
+  const auto staging = std::make_shared<std::vector<std::byte>>(destination.size());
+  const Event copied = copy_to_host(*staging);
+  try {
+    copied.wait();
+  } catch (...) {
+    copied.on_ready([staging] {});
+    throw;
+  }
+  std::ranges::copy(*staging, destination.begin());
 }
 
 Buffer Buffer::copy_to_device(PJRT_Device* device) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 
 #include "pjrt/plugin.h"
@@ -13,8 +14,10 @@ class Event : public Handle<PJRT_Event> {
   using Handle::Handle;
 
   bool ready() const;
-  /// Blocks, and throws the error of the work that it stands for.
+  /// Blocks, and throws the error of the work that it stands for. It may be interrupted.
   void wait() const;
+  /// `callback` runs at once or on a thread of the plugin, even if the work fails.
+  void on_ready(std::function<void()> callback) const;
 };
 
 class Buffer : public Handle<PJRT_Buffer> {
@@ -23,6 +26,8 @@ class Buffer : public Handle<PJRT_Buffer> {
 
   /// Starts a copy in row-major order. `destination` must live until the event is ready.
   Event copy_to_host(std::span<std::byte> destination) const;
+  /// The same, and waits. After an interruption nothing writes to `destination`.
+  void read(std::span<std::byte> destination) const;
   Buffer copy_to_device(PJRT_Device* device) const;
   Event ready_event() const;
   /// Whether a launch has taken its memory.

@@ -102,12 +102,13 @@ std::string Client::device_kind(PJRT_Device* device) const {
   return {args.device_kind, args.device_kind_size};
 }
 
-std::optional<int64_t> Client::memory_limit(PJRT_Device* device) const {
+Client::Memory Client::memory(PJRT_Device* device) const {
   try {
     const auto stats = PJRT_CALL(plugin_, Device_MemoryStats, .device = device);
-    return stats.bytes_limit_is_set ? std::optional(stats.bytes_limit) : std::nullopt;
+    return {stats.bytes_in_use,
+            stats.bytes_limit_is_set ? std::optional(stats.bytes_limit) : std::nullopt};
   } catch (const Error&) {
-    return std::nullopt;  // the statistics are optional in PJRT
+    return {};  // the statistics are optional in PJRT
   }
 }
 

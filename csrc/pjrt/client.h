@@ -24,7 +24,12 @@ class Client {
   std::string platform_version() const;
   std::span<PJRT_Device* const> devices() const { return devices_; }
   std::string device_kind(PJRT_Device* device) const;
-  std::optional<int64_t> memory_limit(PJRT_Device* device) const;
+  struct Memory {
+    int64_t in_use = 0;
+    std::optional<int64_t> limit;
+  };
+  /// Nothing in use and no limit, if the plugin does not say.
+  Memory memory(PJRT_Device* device) const;
 
   LoadedExecutable compile(std::string_view stablehlo, std::string_view options) const;
   LoadedExecutable load(std::string_view serialized) const;

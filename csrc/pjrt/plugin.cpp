@@ -43,6 +43,18 @@ const Plugin& Plugin::load(const std::string& path) {
 
 bool Plugin::in_forked_child() { return forked.load(std::memory_order_relaxed); }
 
+void Plugin::refuse_forked_child() {
+  require(!in_forked_child(),
+          "Cannot use the tpu device in a forked subprocess after its parent has used it. Start "
+          "subprocesses with the 'spawn' method.");
+}
+
+void Plugin::discard(PJRT_Error* error) const {
+  PJRT_Error_Destroy_Args release{.struct_size = PJRT_Error_Destroy_Args_STRUCT_SIZE,
+                                  .error = error};
+  api_->PJRT_Error_Destroy(&release);
+}
+
 void Plugin::missing(std::string_view name) const {
   fail<Error::Kind::NotImplemented>("this plugin (PJRT C API 0.",
                                     api_->pjrt_api_version.minor_version, ") has no PJRT_", name);
@@ -55,9 +67,7 @@ void Plugin::raise(PJRT_Error* error) const {
   const std::string text(message.message, message.message_size);
   const bool exhausted =
       PJRT_CALL(*this, Error_GetCode, .error = error).code == PJRT_Error_Code_RESOURCE_EXHAUSTED;
-  PJRT_Error_Destroy_Args release{.struct_size = PJRT_Error_Destroy_Args_STRUCT_SIZE,
-                                  .error = error};
-  api_->PJRT_Error_Destroy(&release);
+  discard(error);
   throw Error(exhausted ? Error::Kind::OutOfMemory : Error::Kind::Runtime, text);
 }
 

@@ -28,6 +28,7 @@ class Plugin {
 
   /// PJRT's threads and locks do not survive fork, so a child must not call into a plugin.
   static bool in_forked_child();
+  static void refuse_forked_child();
 
   template <typename Args>
   Args call(std::string_view name, PJRT_Error* (*PJRT_Api::*slot)(Args*), size_t offset,
@@ -36,6 +37,8 @@ class Plugin {
     if (PJRT_Error* error = (api_->*slot)(&args)) raise(error);
     return args;
   }
+
+  void discard(PJRT_Error* error) const;
 
   /// Tells one build of the library from another.
   const std::string& build() const { return build_; }

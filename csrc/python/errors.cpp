@@ -2,6 +2,7 @@
 
 #include <torch/csrc/Exceptions.h>
 
+#include "base/interruption.h"
 #include "device/bridge.h"
 
 namespace py = pybind11;
@@ -28,6 +29,11 @@ void translate(std::exception_ptr thrown) {
   }
 }
 
+void run_signal_handlers() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
 }  // namespace
 
 void bind_errors(py::module_& m) {
@@ -38,6 +44,7 @@ void bind_errors(py::module_& m) {
       py::make_tuple(py::handle(PyExc_IndexError), py::handle(PyExc_RuntimeError)).ptr(), nullptr);
   m.attr("BoundsError") = py::handle(bounds_type);
   device::set_bounds_thrower([](const std::string& message) { throw BoundsError(message); });
+  set_interruption_check(&run_signal_handlers);
   py::register_local_exception_translator(&translate);
 }
 

@@ -4,6 +4,7 @@
 
 #include <tuple>
 
+#include "base/interruption.h"
 #include "graph/recorder.h"
 #include "graph/runtime.h"
 #include "graph/simulation.h"
@@ -35,8 +36,12 @@ py::tuple compile_for(const std::string& libtpu, const std::string& topology,
   pjrt::Executable executable;
   {
     const py::gil_scoped_release without_gil;
-    executable = pjrt::Topology(pjrt::Plugin::load(libtpu), topology)
-                     .compile(text, graph::tpu_compile_options(arguments));
+    auto job = in_background([=] {
+      return pjrt::Topology(pjrt::Plugin::load(libtpu), topology)
+          .compile(text, graph::tpu_compile_options(arguments));
+    });
+    wait_interruptibly(job);
+    executable = job.get();
   }
   return py::make_tuple(py::bytes(executable.optimized_program()), executable.memory_use().total(),
                         executable.cost_analysis());

@@ -1,0 +1,43 @@
+// Waits that Ctrl-C can break off. Only the main thread's can be, as in Python.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <future>
+#include <memory>
+
+namespace torch_tpu {
+
+/// `check` throws if a signal asks for that. It may run Python, so a waiter must hold no lock.
+void set_interruption_check(void (*check)());
+
+bool interruptible();
+void check_for_interruption();
+
+/// Makes this thread's waits plain ones, for a caller that must keep a lock.
+class Uninterrupted {
+ public:
+  Uninterrupted();
+  Uninterrupted(const Uninterrupted&) = delete;
+  Uninterrupted& operator=(const Uninterrupted&) = delete;
+  ~Uninterrupted();
+};
+
+void wait_interruptibly(const auto& future) {
+  using std::chrono_literals::operator""ms;
+  while (future.wait_for(50ms) != std::future_status::ready) check_for_interruption();
+}
+
+/// Runs `work` on a thread of its own, which the process does not wait for at exit.
+void detach(std::function<void()> work);
+
+/// For a call that cannot be stopped, such as a compile. It must own all that it uses.
+template <typename Work>
+auto in_background(Work work) {
+  auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
+  auto result = task->get_future();
+  detach([task] { (*task)(); });
+  return result;
+}
+
+}  // namespace torch_tpu

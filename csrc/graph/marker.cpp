@@ -1,0 +1,44 @@
+#include "graph/marker.h"
+
+#include "base/interruption.h"
+#include "graph/launch.h"
+#include "graph/runtime.h"
+
+namespace torch_tpu::graph {
+
+Marker::Marker(int device, bool timed) : device_(device) {
+  Runtime::get().device(device);
+  {
+    const Lock lock = lock_graph();
+    for (const std::shared_ptr<Trace>& trace : Trace::active_on(device)) {
+      if (trace->begin() < trace->end()) ends_.emplace_back(trace, trace->end());
+    }
+  }
+  if (timed || ends_.empty()) launch();
+}
+
+Queue::Completion Marker::launch() {
+  Queue& queue = Runtime::get().device(device_).queue;
+  Lock lock = lock_graph();
+  for (const auto& [known, end] : ends_) {
+    const std::shared_ptr<Trace> trace = known.lock();
+    if (trace && trace->begin() < end) flush(lock, *trace, end);
+  }
+  if (!completion_.valid()) completion_ = queue.completion();
+  return completion_;
+}
+
+bool Marker::reached() {
+  return launch().wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+void Marker::wait() {
+  ++stats().host_syncs;
+  wait_interruptibly(launch());
+}
+
+double Marker::milliseconds_until(Marker& later) {
+  return std::chrono::duration<double, std::milli>(later.launch().get() - launch().get()).count();
+}
+
+}  // namespace torch_tpu::graph

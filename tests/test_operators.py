@@ -123,6 +123,18 @@ def test_a_convolution_of_an_image_smaller_than_its_kernel():
     assert_like_cpu(program)
 
 
+@pytest.mark.parametrize("pool", [F.avg_pool2d, F.max_pool2d])
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_pooling_window_far_larger_than_its_input(pool, padding):
+    def program(device):
+        x = torch.randn(2, 3, 7, 9).to(device).requires_grad_()
+        y = pool(x, (1280, 4), padding=padding, ceil_mode=True)
+        return y, torch.autograd.grad(y.square().sum(), x)
+
+    assert_like_cpu(program)
+    assert "1280" not in program_text(lambda: program(DEVICE)[1][0].cpu())
+
+
 def test_in_place_and_out_forms():
     def program(device):
         x, y = torch.randn(2, 3, 4).to(device)

@@ -35,6 +35,12 @@ struct Pooling {
       int64_t last_start = room / step * step;
       if (ceil_mode && last_start >= input[axis] + low) last_start -= step;  // it must start inside
       window.high[axis] = std::max<int64_t>(last_start + extent - input[axis] - low, 0);
+      // EfficientNet pools its 7 x 7 planes in a window of 1280 x 1280.
+      if (extent == size && size > input[axis] + (2 * low)) {
+        window.sizes[axis] = input[axis] + (2 * low);
+        window.strides[axis] = 1;
+        window.high[axis] = low;
+      }
     }
     return window;
   }

@@ -8,7 +8,7 @@ CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: build demo test test-full conformance lint format bench clean
+.PHONY: build demo test test-full conformance zoo lint format bench clean
 
 build: .venv/.installed
 	cmake --build $(BUILD)
@@ -27,6 +27,10 @@ test-full: build .venv/.dev
 # Every sample of PyTorch's test databases, on the plugin and through the TPU compiler.
 conformance: build .venv/.dev
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) $(ARGS)
+
+# Many architectures against the CPU, each also compiled for v5e.
+zoo: build .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m zoo --jobs $(JOBS) $(ARGS)
 
 lint: .venv/.installed .venv/.dev
 	$(BIN)/ruff check

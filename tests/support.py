@@ -36,12 +36,12 @@ def assert_like_cpu(program, **tolerances):
     assert_matches(program(DEVICE), expected, **tolerances)
 
 
-def start_script(source, **environment):
+def start_script(source, imports="json, torch, torch_tpu", **environment):
     """Runs `source` in a new process. A variable given as None is unset."""
     merged = {**os.environ, **environment}
     merged["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *sys.path])
     return subprocess.Popen(
-        [sys.executable, "-c", "import json, torch, torch_tpu\n" + textwrap.dedent(source)],
+        [sys.executable, "-c", f"import {imports}\n" + textwrap.dedent(source)],
         env={name: str(value) for name, value in merged.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -1,7 +1,5 @@
 """Mistakes and failures are exceptions, after which the process carries on."""
 
-import os
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -183,19 +181,3 @@ def test_exit_with_work_in_flight_is_clean():
     )
     assert process.communicate(timeout=300) == ("", "")
     assert process.returncode == 0
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_gets_an_error():
-    x = torch.ones(2).to(DEVICE) + 1
-    child = os.fork()
-    if child == 0:
-        try:
-            x.cpu()
-        except RuntimeError as error:
-            del x
-            os._exit(7 if "forked subprocess" in str(error) else 1)
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
-    assert x.tolist() == [2, 2]

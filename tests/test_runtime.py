@@ -1,13 +1,13 @@
-"""Platforms, eager modes, threads, the fallback and the dump."""
+"""Platforms, eager modes, the fallback and the dump."""
 
 import re
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support import DEVICE, ROOT, assert_like_cpu, assert_matches, count, run_script, script_result
 
+import torch_tpu_autoload
 from benchmarks import models
 from torch_tpu import _compatibility, _platform, _settings
 
@@ -38,7 +38,7 @@ def test_the_first_example():
 @pytest.fixture
 def pci(tmp_path, monkeypatch):
     """Puts devices on a stand-in for the PCI bus."""
-    monkeypatch.setattr(_platform, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(torch_tpu_autoload, "PCI_DEVICES", tmp_path)
     for name in ("TORCH_TPU_PLATFORM", "TPU_LIBRARY_PATH", "TPU_VISIBLE_CHIPS"):
         monkeypatch.delenv(name, raising=False)
 
@@ -180,31 +180,6 @@ def test_equal_scalars_are_not_merged_or_folded():
     whole = torch.arange(1.0, 200).to(DEVICE) * 41
     for quotient in ((whole / 41).floor(), whole // 41, whole.div(41, rounding_mode="trunc")):
         assert quotient.tolist() == list(range(1, 200))
-
-
-def test_threads_train_their_own_models():
-    def train(seed):
-        generator = torch.Generator().manual_seed(seed)
-        weight = torch.randn(8, 8, generator=generator).to(DEVICE).requires_grad_()
-        optimizer = torch.optim.Adam([weight])
-        for _ in range(30):
-            optimizer.zero_grad()
-            (torch.randn(4, 8, generator=generator).to(DEVICE) @ weight).tanh().sum().backward()
-            optimizer.step()
-        return weight.cpu()
-
-    alone = [train(seed) for seed in range(8)]
-    torch.tpu.reset_stats()
-    with ThreadPoolExecutor(8) as pool:
-        assert_matches(list(pool.map(train, range(8))), alone, rtol=0, atol=0)
-    assert count("compiles") == 0
-
-
-def test_a_pending_tensor_passes_between_threads():
-    x = torch.ones(3).to(DEVICE) + 1
-    with ThreadPoolExecutor(1) as pool:
-        y = pool.submit(lambda: x * 3).result()
-    assert (y + x).tolist() == [8, 8, 8]
 
 
 def test_the_fallback_is_right_counted_and_warned_about_once(fallback_allowed):

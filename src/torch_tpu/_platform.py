@@ -8,13 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch_tpu._settings import Settings
+from torch_tpu_autoload import count_chips
 
 Options = list[tuple[str, bool | int | str]]
 
-PCI_DEVICES = Path("/sys/bus/pci/devices")
-_GOOGLE = "0x1ae0"
-# The vendor alone also matches virtual disks and network cards.
-_CHIP_IDS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
 _TPU_EXTRA = "Install it with this package's `tpu` extra, or set TPU_LIBRARY_PATH."
 
 
@@ -23,16 +20,6 @@ class Plugin:
     path: str
     client_options: Options = field(default_factory=list)
     compile_options: Options = field(default_factory=list)
-
-
-def count_chips() -> int:
-    """Reads the PCI bus, since starting libtpu would lock the chips against child processes."""
-    count = 0
-    for device in PCI_DEVICES.glob("*"):
-        with contextlib.suppress(OSError):
-            vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
-            count += vendor == _GOOGLE and model in _CHIP_IDS
-    return count
 
 
 def choose(settings: Settings) -> str:

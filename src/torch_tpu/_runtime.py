@@ -61,7 +61,8 @@ def _start(settings: _settings.Settings) -> None:
 
 
 def _finish() -> None:
-    if _C.in_forked_child():
+    # After Ctrl-C nobody wants to wait for the device again.
+    if _C.in_forked_child() or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
         return
     errors = []
     for device in range(_C.device_count()):

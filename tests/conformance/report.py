@@ -2,17 +2,12 @@
 
 from importlib.metadata import version
 
+from pages import rewrite, table
+
 from conformance.cases import DATABASES, DTYPES
 from conformance.expected import FAILURES, ON_THE_CPU, expected_failures
 
-BEGIN, END = "<!-- Written by `make conformance` -->", "<!-- End -->"
 TITLES = {"op": "op_db", "foreach": "foreach", "module": "module_db", "optim": "optim_db"}
-
-
-def _table(header, rows):
-    rule = ["--:" if isinstance(cell, int) else "---" for cell in rows[0]]
-    cells = [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in rows]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *cells])
 
 
 def _passes(outcome, *aspects):
@@ -68,14 +63,14 @@ def _tables(cases, outcomes):
         f"{_samples(outcomes, 'plugin', others)} in the other dtypes. libtpu compiled "
         f"{_samples(outcomes, 'v5e', single)} in float32, and "
         f"{_samples(outcomes, 'v5e', others)} in the others.",
-        _table(header.split(","), rows),
+        table(header.split(","), rows),
         "### Ops that run on the CPU",
-        _table(
+        table(
             ["Ops", "Dtypes", "Reason"],
             [[_names(ops), _names(dtypes), reason] for ops, dtypes, reason in ON_THE_CPU],
         ),
         "### Expected failures",
-        _table(
+        table(
             ["Entries", "Dtypes", "In", "Reason"],
             [
                 [
@@ -93,7 +88,4 @@ def _tables(cases, outcomes):
 
 
 def write(cases, outcomes, page):
-    text = page.read_text()
-    before, after = text.partition(BEGIN)[0], text.partition(END)[2]
-    page.write_text("\n\n".join([before + BEGIN, *_tables(cases, outcomes), END + after]))
-    return page
+    return rewrite(page, "conformance", _tables(cases, outcomes))

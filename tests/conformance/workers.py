@@ -22,7 +22,6 @@ def _serve(connection, environment):
     os.environ.update(environment)
     import torch
 
-    from conformance.cases import Case
     from torch_tpu import _platform, _settings
 
     plugin = _platform.prepare_plugin(_settings.read())
@@ -33,7 +32,7 @@ def _serve(connection, environment):
     torch.set_num_threads(1)
     while job := connection.recv():
         case, options = job
-        connection.send(dataclasses.asdict(Case(*case).run(**options)))
+        connection.send(dataclasses.asdict(case.run(**options)))
 
 
 class Worker:
@@ -61,7 +60,7 @@ class Worker:
             self._start()
         started = time.monotonic()
         try:
-            self._connection.send((tuple(case), options))
+            self._connection.send((case, options))
             finished = self._connection.poll(MOST_SECONDS)
             outcome = self._connection.recv() if finished else {"failures": {"process": "a hang"}}
         except (EOFError, ConnectionError):

@@ -6,22 +6,48 @@ import types
 import torch
 
 from torch_tpu import _C, _runtime
+from torch_tpu.tpu import amp, memory, random
 from torch_tpu.tpu._devices import (
     DeviceProperties,
+    can_device_access_peer,
     current_device,
     device,
     device_count,
-    empty_cache,
+    device_of,
     get_device_name,
     get_device_properties,
     is_available,
+    is_bf16_supported,
     reset_stats,
     set_device,
     stats,
     synchronize,
 )
 from torch_tpu.tpu._modes import EagerMode, Precision, precision, set_eager_mode
-from torch_tpu.tpu._random import (
+from torch_tpu.tpu._streams import (
+    Event,
+    Stream,
+    StreamContext,
+    current_stream,
+    default_stream,
+    is_current_stream_capturing,
+    set_stream,
+    stream,
+)
+from torch_tpu.tpu.memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    memory_summary,
+    reset_accumulated_memory_stats,
+    reset_max_memory_allocated,
+    reset_peak_memory_stats,
+)
+from torch_tpu.tpu.random import (
     get_rng_state,
     get_rng_state_all,
     initial_seed,
@@ -36,10 +62,18 @@ from torch_tpu.tpu._random import (
 __all__ = [
     "DeviceProperties",
     "EagerMode",
+    "Event",
     "Precision",
+    "Stream",
+    "StreamContext",
+    "amp",
+    "can_device_access_peer",
     "current_device",
+    "current_stream",
+    "default_stream",
     "device",
     "device_count",
+    "device_of",
     "empty_cache",
     "get_amp_supported_dtype",
     "get_device_name",
@@ -49,10 +83,24 @@ __all__ = [
     "init",
     "initial_seed",
     "is_available",
+    "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "memory_summary",
     "precision",
+    "random",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_peak_memory_stats",
     "reset_stats",
     "seed",
     "seed_all",
@@ -60,7 +108,9 @@ __all__ = [
     "set_eager_mode",
     "set_rng_state",
     "set_rng_state_all",
+    "set_stream",
     "stats",
+    "stream",
     "synchronize",
 ]
 
@@ -82,6 +132,10 @@ class _Module(types.ModuleType):
     @eager_mode.setter
     def eager_mode(self, mode: EagerMode) -> None:
         _C.set_eager_mode(EagerMode(mode).value)
+
+    @property
+    def default_generators(self) -> tuple[torch.Generator, ...]:
+        return random.default_generators()
 
     @property
     def _initialized(self) -> bool:

@@ -75,6 +75,22 @@ class device:
         _C.set_device(self._previous)
 
 
+class device_of(device):
+    """The same for a tensor's device. A tensor elsewhere changes nothing."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor.device if tensor.device.type == "tpu" else -1)
+
+
+def can_device_access_peer(device: Device, peer_device: Device) -> bool:
+    """Whether a copy between the two avoids the host. Devices of one plugin always allow that."""
+    return index_of(device) != index_of(peer_device)
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
+
+
 def get_device_properties(device: Device = None) -> DeviceProperties:
     _runtime.start()
     index = index_of(device)
@@ -89,10 +105,6 @@ def synchronize(device: Device = None) -> None:
     """Runs the pending work of every thread, waits for it, and raises any error that it found."""
     _runtime.start()
     _C.synchronize(index_of(device))
-
-
-def empty_cache() -> None:
-    """Nothing to do: torch_tpu keeps no freed memory, and the plugin manages its own pool."""
 
 
 def stats() -> dict[str, Any]:

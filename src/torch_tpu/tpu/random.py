@@ -12,8 +12,8 @@ def _generator(device: Device = None) -> torch.Generator:
     return _C.default_generator(index_of(device))
 
 
-def _generators() -> list[torch.Generator]:
-    return [_C.default_generator(index) for index in range(device_count())]
+def default_generators() -> tuple[torch.Generator, ...]:
+    return tuple(_C.default_generator(index) for index in range(device_count()))
 
 
 def manual_seed(seed: int) -> None:
@@ -21,7 +21,7 @@ def manual_seed(seed: int) -> None:
 
 
 def manual_seed_all(seed: int) -> None:
-    for generator in _generators():
+    for generator in default_generators():
         generator.manual_seed(int(seed))
 
 
@@ -46,7 +46,7 @@ def set_rng_state(new_state: torch.Tensor, device: Device = "tpu") -> None:
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [generator.get_state() for generator in _generators()]
+    return [generator.get_state() for generator in default_generators()]
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:

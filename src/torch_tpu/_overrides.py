@@ -1,0 +1,110 @@
+"""The places where PyTorch has no hook for a device, and its own function is wrapped instead.
+
+Each wrapper leaves other devices as they were.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._tensor_str
+import torch.utils.dlpack
+from torch.utils._pytree import tree_map_only
+
+Function = Callable[..., Any]
+
+
+def _print_from_the_host(format_tensor: Function) -> Function:
+    """Formatting runs about ten ops, each of which would be a compile and a wait on the device.
+
+    PyTorch makes this one copy itself for its other lazy devices, from a list that is fixed.
+    """
+
+    @functools.wraps(format_tensor)
+    def format_copy(tensor: torch.Tensor, indent: int) -> str:
+        return format_tensor(tensor.cpu() if tensor.device.type == "tpu" else tensor, indent)
+
+    return format_copy
+
+
+def _choose_as_for_the_cpu(choose: Function) -> Function:
+    """A chunked linear_cross_entropy sums in 16 bits on a device that PyTorch does not list."""
+
+    def stand_in(device: torch.device) -> torch.device:
+        return torch.device("cpu") if device.type == "tpu" else device
+
+    @functools.wraps(choose)
+    def choose_for_stand_in(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(torch.device, stand_in, (args, kwargs))
+        return choose(*args, **kwargs)
+
+    return choose_for_stand_in
+
+
+def _default_to_bfloat16(initialize: Function) -> Function:
+    """PyTorch keeps autocast's dtype for each thread, and starts a new one with float16."""
+    thread = threading.local()
+    thread.prepared = True  # the importing one, by the extension
+
+    @functools.wraps(initialize)
+    def prepare_thread(self: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:
+        if device_type == "tpu" and not hasattr(thread, "prepared"):
+            thread.prepared = True
+            if not torch.is_autocast_enabled("tpu"):
+                torch.set_autocast_dtype("tpu", torch.bfloat16)
+        initialize(self, device_type, *args, **kwargs)
+
+    return prepare_thread
+
+
+def _export_only_a_copy(export: Function) -> Function:
+    """A tensor's `data_ptr()` is not an address that a DLPack consumer could read."""
+    host = (torch.utils.dlpack.DLDeviceType.kDLCPU, 0)
+
+    @functools.wraps(export)
+    def export_copy(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(tensor, torch.Tensor) and tensor.device.type == "tpu":
+            if kwargs.get("dl_device") != host or kwargs.get("copy") is False:
+                raise BufferError("DLPack cannot share a tpu tensor's memory. Export tensor.cpu().")
+            tensor = tensor.cpu()
+        return export(tensor, *args, **kwargs)
+
+    return export_copy
+
+
+def _write_from_the_host(write: Function) -> Function:
+    """`pickle` and the old format of `torch.save` reach a storage through its `data_ptr()`."""
+
+    @functools.wraps(write)
+    def write_copy(storage: torch.UntypedStorage, *args: Any) -> Any:
+        return write(storage.cpu() if storage.device.type == "tpu" else storage, *args)
+
+    return write_copy
+
+
+def _read_on_the_host(read: Function) -> Function:
+    @functools.wraps(read)
+    def read_copy(storage: torch.UntypedStorage, *args: Any) -> Any:
+        if storage.device.type != "tpu":
+            return read(storage, *args)
+        return storage.copy_(read(torch.UntypedStorage(storage.nbytes(), device="cpu"), *args))
+
+    return read_copy
+
+
+def install() -> None:
+    options = getattr(torch.nn, "LinearCrossEntropyOptions", None)  # since torch 2.13
+    for owner, name, wrap in [
+        (torch._tensor_str, "_tensor_str", _print_from_the_host),
+        (options, "_adjust", _choose_as_for_the_cpu),
+        (torch.autocast, "__init__", _default_to_bfloat16),
+        (torch.UntypedStorage, "_write_file", _write_from_the_host),
+        (torch.UntypedStorage, "_set_from_file", _read_on_the_host),
+        (torch.Tensor, "__dlpack__", _export_only_a_copy),
+        (torch.utils.dlpack, "to_dlpack", _export_only_a_copy),
+        (torch, "to_dlpack", _export_only_a_copy),
+    ]:
+        if hasattr(owner, name):
+            setattr(owner, name, wrap(getattr(owner, name)))

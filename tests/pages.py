@@ -1,0 +1,17 @@
+"""Writes generated tables into the pages of the docs."""
+
+END = "<!-- End -->"
+
+
+def table(header, rows):
+    rule = ["--:" if isinstance(cell, int) else "---" for cell in rows[0]]
+    cells = [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *cells])
+
+
+def rewrite(page, target, paragraphs):
+    """Replaces what stands between the marker of that `make` target and the end marker."""
+    begin, text = f"<!-- Written by `make {target}` -->", page.read_text()
+    before, after = text.partition(begin)[0], text.partition(END)[2]
+    page.write_text("\n\n".join([before + begin, *paragraphs, END + after]))
+    return page

@@ -1,0 +1,1 @@
+"""Small random models of many architectures, forward and backward, against the CPU."""

@@ -1,0 +1,65 @@
+"""Runs the zoo while rehearsing for v5e. A whole run writes the table in docs/models.md."""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from importlib.metadata import version
+from pathlib import Path
+
+from conformance.workers import run_in_parallel
+from pages import rewrite, table
+
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+ENVIRONMENT = {"TORCH_TPU_FALLBACK": "error", "TORCH_TPU_CACHE_DIR": "", "TPU_SKIP_MDS_QUERY": "1"}
+
+
+def parse():
+    parser = argparse.ArgumentParser("python -m zoo", description=__doc__)
+    parser.add_argument("names", nargs="*", help="such as llama; default: all")
+    parser.add_argument("--target", default="v5e", help="the chip to rehearse for, or '' for none")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    return parser.parse_args()
+
+
+def row(name, domain, outcome):
+    errors = [outcome.get("errors", {}).get(aspect) for aspect in ("forward", "backward")]
+    result = "; ".join(outcome["failures"]).replace("run", "raises") or "passes"
+    cells = ["" if error is None else f"{error:.0e}" for error in errors]
+    return [f"`{name}`", domain, result, *cells, outcome.get("launches", 0)]
+
+
+def paragraphs(rows, target):
+    passed = Counter(domain for _, domain, result, *_ in rows if result == "passes")
+    packages = ("torch", "transformers", "diffusers", "libtpu")
+    versions = ", ".join(f"{name} {version(name).partition('+')[0]}" for name in packages)
+    return [
+        f"With {versions}, for {target}. {passed.total()} of {len(rows)} pass: "
+        f"{', '.join(f'{count} {domain}' for domain, count in passed.items())}.",
+        table(["Architecture", "Domain", "Result", "Outputs", "Gradients", "Launches"], rows),
+    ]
+
+
+def main():
+    args = parse()
+    os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
+    # The workers import this module too, and must not load torch before they are set up.
+    from zoo.architectures import ARCHITECTURES
+    from zoo.check import Architecture
+
+    if unknown := sorted(set(args.names) - ARCHITECTURES.keys()):
+        sys.exit(f"The zoo has no {', '.join(unknown)}")
+    jobs = [(Architecture(name), {}) for name in args.names or ARCHITECTURES]
+    environment = ENVIRONMENT | {"TORCH_TPU_TARGET": args.target}
+    rows, failed = [], False
+    for (name,), outcome in run_in_parallel(jobs, args.jobs, environment):
+        rows.append(row(name, ARCHITECTURES[name][0].domain, outcome))
+        failed |= bool(outcome["failures"])
+        print(*rows[-1], f"({outcome['seconds']:.0f} s)", *outcome["failures"].values(), flush=True)
+    if not args.names and args.target:
+        print(f"Wrote {rewrite(PAGE, 'zoo', paragraphs(rows, args.target))}")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Runs one architecture on the device and on the CPU."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from support import DEVICE, count
+
+from zoo.architectures import build
+
+#: Of a tensor's largest element. A gradient that is zero but for rounding has no scale of its own,
+#: so none is given less than a hundredth of the largest gradient's.
+TOLERANCE = 1e-4
+
+
+@dataclass
+class Outcome:
+    failures: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    launches: int = 0
+
+
+def forward_and_backward(model, inputs, device):
+    model = copy.deepcopy(model).to(device)
+    result = model(**{name: tensor.to(device) for name, tensor in inputs.items()})
+    if "labels" in inputs:
+        outputs = {"loss": result.loss, "logits": result.logits}
+    else:
+        weights = torch.randn(result[0].shape, generator=torch.Generator().manual_seed(0))
+        outputs = {"loss": (result[0] - weights.to(device)).square().mean(), "output": result[0]}
+    del result
+    outputs["loss"].backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {
+        aspect: {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+        for aspect, tensors in {"forward": outputs, "backward": gradients}.items()
+    }
+
+
+def largest_error(actual, expected, least_share):
+    assert actual.keys() == expected.keys()
+    least = least_share * max(tensor.abs().max() for tensor in expected.values())
+    errors = [(actual[k] - x).abs().max() / x.abs().max().clamp(least) for k, x in expected.items()]
+    return torch.stack(errors).max().item()
+
+
+class Architecture(NamedTuple):
+    name: str
+
+    def run(self):
+        outcome = Outcome()
+        try:
+            model, inputs = build(self.name)
+            expected = forward_and_backward(model, inputs, "cpu")
+            before = count("launches")
+            actual = forward_and_backward(model, inputs, DEVICE)
+            outcome.launches = count("launches") - before
+            for aspect, least_share in [("forward", 0), ("backward", 0.01)]:
+                error = largest_error(actual[aspect], expected[aspect], least_share)
+                outcome.errors[aspect] = error
+                if not error <= TOLERANCE:
+                    outcome.failures[aspect] = f"an error of {error:.1e}"
+        except Exception as error:
+            outcome.failures["run"] = f"{type(error).__name__}: {error}"
+        return outcome

@@ -3,16 +3,18 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/editable
+SANITIZED := build/sanitized
+packages = "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')"
 CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: build demo test test-full conformance zoo lint format bench clean
+.PHONY: build demo test test-full test-torch-range test-sanitized conformance zoo lint format bench clean
 
 build: .venv/.installed
 	cmake --build $(BUILD)
-	cmake --install $(BUILD) --prefix "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
+	cmake --install $(BUILD) --prefix $(call packages,.venv)
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -23,6 +25,21 @@ test: build .venv/.dev
 # Adds what takes too long for every change: full-size models for every chip, and wheel builds.
 test-full: build .venv/.dev
 	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+
+# Installs beside the oldest and the newest supported torch, and runs the core tests on each.
+test-torch-range: build .venv/.dev
+	$(BIN)/python -m pytest tests/test_packaging.py $(ARGS)
+
+# An environment of its own sees the packages of .venv, and holds the instrumented build. Leaks are
+# not reported, since Python, PyTorch and XLA all keep memory to the end.
+test-sanitized: .venv/.dev
+	$(BIN)/python -m venv --without-pip $(SANITIZED)
+	echo $(call packages,.venv) > $(call packages,$(SANITIZED))/shared.pth
+	$(SANITIZED)/bin/python -m pip install --quiet --no-build-isolation --no-deps --ignore-installed . \
+	  -C build-dir=$(SANITIZED)/cmake -C cmake.define.TORCH_TPU_SANITIZE=ON -C install.strip=false
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	  $(SANITIZED)/bin/python -m pytest -n $(JOBS) -m 'not full' --capture=sys @tests/core.txt $(ARGS)
 
 # Every sample of PyTorch's test databases, on the plugin and through the TPU compiler.
 conformance: build .venv/.dev

@@ -48,6 +48,13 @@ def python(tmp_path):
     shutil.rmtree(tmp_path / "venv")  # several GB
 
 
+def run_core_tests(python):
+    wanted = ("expecttest", "libtpu", "pytest", "pytest-xdist", "safetensors", "scipy")
+    python("-m", "pip", "install", "--constraint", ROOT / "requirements/dev.txt", *wanted)
+    files = [ROOT / name for name in (ROOT / "tests/core.txt").read_text().split()]
+    python("-m", "pytest", "-n", "auto", "-m", "not full", "--tb=short", *files)
+
+
 def test_a_wheel(python, tmp_path):
     python("-m", "pip", "install", "--no-compile", NEWEST)
     python("-m", "pip", "wheel", "--no-deps", ROOT)
@@ -57,9 +64,11 @@ def test_a_wheel(python, tmp_path):
         assert f"Requires-Dist: {NEWEST}\n" in archive.read(metadata).decode()
     python("-m", "pip", "install", wheel)
     assert "device='tpu:0'" in python("-c", EXAMPLE)
+    run_core_tests(python)
 
 
 def test_a_git_url(python):
     python("-m", "pip", "install", "--no-compile", OLDEST)
     python("-m", "pip", "install", "--no-cache-dir", f"git+{ROOT.as_uri()}")
     assert "device='tpu:0'" in python("-c", EXAMPLE)
+    run_core_tests(python)

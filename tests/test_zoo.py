@@ -1,0 +1,18 @@
+"""A few of the architectures that `make zoo` runs."""
+
+import pytest
+import torch
+from zoo.check import Architecture, largest_error
+
+
+@pytest.mark.parametrize("name", ["mixtral", "mamba", "swin", "wav2vec2", "DiTTransformer2DModel"])
+def test_forward_and_backward(name):
+    assert Architecture(name).run().failures == {}
+
+
+def test_a_wrong_or_missing_gradient_is_noticed():
+    expected = {"large": torch.tensor([100.0]), "small": torch.tensor([2.0])}
+    assert largest_error(expected | {"small": torch.tensor([3.0])}, expected, 0.01) == 0.5
+    assert not largest_error(expected | {"small": torch.tensor([torch.nan])}, expected, 0.01) < 1
+    with pytest.raises(AssertionError):
+        largest_error({"large": expected["large"]}, expected, 0.01)

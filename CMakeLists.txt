@@ -46,13 +46,21 @@ if(NOT TORCH_TPU_SANITIZE)
 endif()
 
 file(GLOB torch_sources CONFIGURE_DEPENDS csrc/device/*.cpp csrc/python/*.cpp)
+add_library(torch_headers INTERFACE)
+target_include_directories(torch_headers SYSTEM INTERFACE ${TORCH_DIR}/include)
+target_compile_definitions(torch_headers INTERFACE AT_PER_OPERATOR_HEADERS)
 Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
-target_include_directories(_C SYSTEM PRIVATE ${TORCH_DIR}/include)
-target_compile_definitions(_C PRIVATE AT_PER_OPERATOR_HEADERS)
 target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <torch/library.h>
   <ATen/core/dispatch/Dispatcher.h>)
 target_link_directories(_C PRIVATE ${TORCH_DIR}/lib)
-target_link_libraries(_C PRIVATE core translation c10 torch_cpu torch_python ${CMAKE_DL_LIBS})
+target_link_libraries(_C PRIVATE
+  core translation torch_headers c10 torch_cpu torch_python ${CMAKE_DL_LIBS})
+
+# Never built. clang-tidy reads these sources as one file, and so parses torch's headers once and not
+# forty times. Their private names must therefore differ.
+add_library(for_lint OBJECT EXCLUDE_FROM_ALL ${torch_sources})
+target_link_libraries(for_lint PRIVATE torch_headers Python::Module)
+set_target_properties(for_lint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 file(CONFIGURE OUTPUT _built_for.txt CONTENT "${TORCH_VERSION}\n")
 install(TARGETS _C LIBRARY DESTINATION torch_tpu)

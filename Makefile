@@ -6,6 +6,8 @@ BUILD := build/editable
 SANITIZED := build/sanitized
 packages = "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')"
 CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
+TIDY_FILES = $(BUILD)/CMakeFiles/for_lint.dir/Unity/unity_0_cxx.cxx \
+  $(filter-out csrc/device/% csrc/python/%,$(filter %.cpp,$(CXX_FILES)))
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
@@ -49,12 +51,12 @@ conformance: build .venv/.dev
 zoo: build .venv/.dev
 	PYTHONPATH=tests $(BIN)/python -m zoo --jobs $(JOBS) $(ARGS)
 
-lint: .venv/.installed .venv/.dev
+lint: build .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only

@@ -46,11 +46,11 @@ Uninterrupted::~Uninterrupted() { --holds; }
 
 void detach(std::function<void()> work) {
   std::thread([work = std::move(work)]() mutable {
-    ++detached;
     work();
     work = nullptr;
     --detached;
   }).detach();
+  ++detached;
 }
 
 }  // namespace torch_tpu

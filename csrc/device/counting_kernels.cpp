@@ -16,7 +16,7 @@ namespace {
 using at::Tensor;
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
-at::Tensor nonzero(const at::Tensor& self) {
+at::Tensor nonzero_positions(const at::Tensor& self) {
   const at::Tensor mask = self.to(at::kBool);
   const at::Tensor positions = at::nonzero_static(mask, mask.sum().item<int64_t>());
   return positions.t().contiguous().t();  // PyTorch's is column-major
@@ -25,7 +25,7 @@ at::Tensor nonzero(const at::Tensor& self) {
 at::Tensor masked_select(const at::Tensor& self, const at::Tensor& mask) {
   TORCH_CHECK(mask.scalar_type() == at::kBool, "masked_select: expected BoolTensor for mask");
   const auto [values, chosen] = at::expand_outplace(self, mask);
-  return values->flatten().index_select(0, nonzero(chosen->flatten()).squeeze(1));
+  return values->flatten().index_select(0, nonzero_positions(chosen->flatten()).squeeze(1));
 }
 
 bool equal(const at::Tensor& self, const at::Tensor& other) {
@@ -83,7 +83,7 @@ Triple runs(const Tensor& x, int64_t dim) {
   const Tensor lines = x.movedim(dim, 0).reshape({length, x.numel() / length});
   const Tensor begins =
       at::cat({x.new_ones({1}, at::kBool), lines.slice(0, 1).ne(lines.slice(0, 0, -1)).any(1)});
-  const Tensor starts = nonzero(begins).squeeze(1);
+  const Tensor starts = nonzero_positions(begins).squeeze(1);
   return {x.movedim(dim, 0).index_select(0, starts).movedim(0, dim), begins.cumsum(0).sub(1),
           at::cat({starts.slice(0, 1), starts.new_full({1}, length)}).sub(starts)};
 }
@@ -163,7 +163,7 @@ Tensor multinomial(const Tensor& self, int64_t count, bool replacement,
 
 void register_counting_kernels(torch::Library& aten, torch::Library& own) {
   own.def("row_order(Tensor rows) -> Tensor");
-  aten.impl("nonzero", TORCH_FN(nonzero));
+  aten.impl("nonzero", TORCH_FN(nonzero_positions));
   derive_out_form(aten, "nonzero.out");
   aten.impl("masked_select", TORCH_FN(masked_select));
   derive_out_form(aten, "masked_select.out");

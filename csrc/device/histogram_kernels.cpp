@@ -82,8 +82,8 @@ Tensor from_counts(const Tensor& self, at::IntArrayRef bins, Range range, const 
   return from_edges(self, bin_edges(self, bins, range, weight, density), weight, density);
 }
 
-std::tuple<Tensor, Tensor> histogram(const Tensor& self, const Tensor& edges, const Maybe& weight,
-                                     bool density) {
+std::tuple<Tensor, Tensor> edged_histogram(const Tensor& self, const Tensor& edges,
+                                           const Maybe& weight, bool density) {
   const Tensor* own = given(weight);
   return {from_edges(self.reshape({self.numel(), 1}), edges,
                      own == nullptr ? Tensor() : own->flatten(), density),
@@ -93,7 +93,7 @@ std::tuple<Tensor, Tensor> histogram(const Tensor& self, const Tensor& edges, co
 std::tuple<Tensor, Tensor> even_histogram(const Tensor& self, int64_t bins, Range range,
                                           const Maybe& weight, bool density) {
   const Tensor edges = bin_edges(self.reshape({self.numel(), 1}), bins, range, weight, density)[0];
-  return histogram(self, edges, weight, density);
+  return edged_histogram(self, edges, weight, density);
 }
 
 }  // namespace
@@ -102,7 +102,7 @@ void register_histogram_kernels(torch::Library& aten) {
   aten.impl("_histogramdd_bin_edges", TORCH_FN(bin_edges));
   aten.impl("_histogramdd_from_bin_tensors", TORCH_FN(from_edges));
   aten.impl("_histogramdd_from_bin_cts", TORCH_FN(from_counts));
-  aten.impl("histogram.bins_tensor", TORCH_FN(histogram));
+  aten.impl("histogram.bins_tensor", TORCH_FN(edged_histogram));
   aten.impl("histogram.bin_ct", TORCH_FN(even_histogram));
   derive_out_form(aten, "histogram.bins_tensor_out", "bins_tensor");
   derive_out_form(aten, "histogram.bin_ct_out", "bin_ct");

@@ -12,7 +12,7 @@
 namespace torch_tpu::device {
 namespace {
 
-class Tally {
+class Gauge {
  public:
   void add(int64_t amount) {
     const int64_t now = added_.fetch_add(amount, kRelaxed) + amount - removed_.load(kRelaxed);
@@ -40,7 +40,7 @@ class Tally {
 
 // Of the storages that exist, whether or not their values have been computed.
 struct Usage {
-  Tally bytes, storages;
+  Gauge bytes, storages;
   std::atomic<int64_t> most_reserved;
 };
 

@@ -11,10 +11,8 @@ import torch_tpu  # noqa: F401
 
 def main() -> None:
     classify = pipeline("image-classification", "google/vit-base-patch16-224", device="tpu")
-    pictures = {path: PIL.Image.open(path) for path in sys.argv[1:]} or {
-        name: PIL.Image.fromarray(load_sample_image(name)) for name in ("china.jpg", "flower.jpg")
-    }
-    for name, picture in pictures.items():
+    for name in sys.argv[1:] or ["china.jpg", "flower.jpg"]:
+        picture = name if sys.argv[1:] else PIL.Image.fromarray(load_sample_image(name))
         best = classify(picture)[0]
         print(f"{name}: {best['label']} ({best['score']:.0%})")
 

@@ -8,7 +8,7 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from support import DEVICE, assert_like_cpu, assert_matches, count
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_tpu
 
@@ -151,43 +151,50 @@ def blocks(layers, width, dropout):
     return torch.nn.ModuleList(block() for _ in range(layers)).to(DEVICE)
 
 
-def loss_of(model, x, reentrant):
+def keep_products():
+    return create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+
+PLAIN, REENTRANT = {"use_reentrant": False}, {"use_reentrant": True}
+
+
+def loss_of(model, x, checkpointing):
     for block in model:
-        x = x + (block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant))
+        x = x + (checkpoint(block, x, **checkpointing) if checkpointing else block(x))
     return x.square().mean()
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_replays_dropout_in_the_same_program(reentrant):
+@pytest.mark.parametrize("options", [PLAIN, REENTRANT, PLAIN | {"context_fn": keep_products}])
+def test_checkpointing_replays_dropout_in_the_same_program(options):
     original, x = blocks(3, 8, 0.5), torch.randn(6, 8).to(DEVICE).requires_grad_()
 
-    def gradients(reentrant):
+    def gradients(checkpointing):
         model = copy.deepcopy(original)
         torch.manual_seed(1)
-        loss_of(model, x, reentrant).backward()
+        loss_of(model, x, checkpointing).backward()
         return [p.grad.cpu() for p in model.parameters()], torch.tpu.get_rng_state()
 
     expected = gradients(None)
     torch.tpu.reset_stats()
-    assert_matches(gradients(reentrant), expected)
+    assert_matches(gradients(options), expected)
     assert count("launches") == 1
 
 
-@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_checkpointing_saves_memory_by_the_tpu_compilers_count(reentrant):
+@pytest.mark.parametrize("options", [PLAIN, pytest.param(REENTRANT, marks=pytest.mark.full)])
+def test_checkpointing_saves_memory_by_the_tpu_compilers_count(options):
     model = blocks(4, 128, 0).bfloat16()
     optimizer = torch.optim.SGD(model.parameters())
     x = torch.ones(1 << 17, 128, dtype=torch.bfloat16).to(DEVICE)
 
-    def peak(reentrant):
+    def peak(checkpointing):
         def step():
             optimizer.zero_grad()
-            loss_of(model, x.detach().requires_grad_(), reentrant).backward()
+            loss_of(model, x.detach().requires_grad_(), checkpointing).backward()
             optimizer.step()
 
         return torch_tpu.estimate(step, chip="v5e").peak_bytes
 
-    assert peak(reentrant) < 0.6 * peak(None)
+    assert peak(options) < 0.6 * peak(None)
 
 
 @torch.library.custom_op("tests::accumulate", mutates_args=["total"])

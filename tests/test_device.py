@@ -21,7 +21,7 @@ def test_torch_accelerator():
         torch.accelerator.empty_host_cache()
 
 
-def test_each_device_has_its_own_memory_stream_and_generator():
+def test_two_devices():
     run_script(
         """
         x = torch.ones(256, device="tpu:1")
@@ -48,6 +48,14 @@ def test_each_device_has_its_own_memory_stream_and_generator():
             h.sum().backward()
             return given.grad
         torch.testing.assert_close(gradient(["tpu:0", "tpu:1"]), gradient(["cpu", "cpu"]))
+
+        model, batch = torch.nn.Sequential(*stages), torch.randn(5, 4)
+        def gradients(wrapped):
+            return torch.autograd.grad(wrapped(batch).square().sum(), list(model.parameters()))
+        expected = gradients(model)
+        for indices in ([0], [0, 1]):
+            actual = gradients(torch.nn.DataParallel(model.to("tpu"), indices))
+            torch.testing.assert_close(actual, expected, check_device=False)
         """,
         TORCH_TPU_PLATFORM="cpu",
         TORCH_TPU_CPU_DEVICES=2,

@@ -11,7 +11,10 @@ from typing import Any
 import torch
 import torch._tensor_str
 import torch.utils.dlpack
+from torch.nn.parallel import comm
 from torch.utils._pytree import tree_map_only
+
+from torch_tpu import _data_parallel
 
 Function = Callable[..., Any]
 
@@ -94,6 +97,18 @@ def _read_on_the_host(read: Function) -> Function:
     return read_copy
 
 
+def _copy_between_tpus(copy: Function) -> Function:
+    """These take devices by index, and `nn.DataParallel` has chosen their type in the same way."""
+    ours = getattr(_data_parallel, copy.__name__)
+
+    @functools.wraps(copy)
+    def copy_on_either(*args: Any, **kwargs: Any) -> Any:
+        on_tpus = torch._utils._get_available_device_type() == "tpu"
+        return (ours if on_tpus else copy)(*args, **kwargs)
+
+    return copy_on_either
+
+
 def install() -> None:
     options = getattr(torch.nn, "LinearCrossEntropyOptions", None)  # since torch 2.13
     for owner, name, wrap in [
@@ -105,6 +120,9 @@ def install() -> None:
         (torch.Tensor, "__dlpack__", _export_only_a_copy),
         (torch.utils.dlpack, "to_dlpack", _export_only_a_copy),
         (torch, "to_dlpack", _export_only_a_copy),
+        (comm, "scatter", _copy_between_tpus),
+        (comm, "gather", _copy_between_tpus),
+        (comm, "broadcast_coalesced", _copy_between_tpus),
     ]:
         if hasattr(owner, name):
             setattr(owner, name, wrap(getattr(owner, name)))

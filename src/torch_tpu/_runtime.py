@@ -61,8 +61,9 @@ def _start(settings: _settings.Settings) -> None:
 
 
 def _finish() -> None:
-    # After Ctrl-C nobody wants to wait for the device again.
-    if _C.in_forked_child() or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+    # A script that Ctrl-C has ended must not wait for the device again.
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    if _C.in_forked_child() or (interrupted and not hasattr(sys, "ps1")):
         return
     errors = []
     for device in range(_C.device_count()):

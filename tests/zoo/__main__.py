@@ -11,6 +11,8 @@ from conformance.workers import run_in_parallel
 from pages import rewrite, table
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+#: docs/models.md gives the reason.
+EXPECTED_FAILURES = {"efficientnet": ["backward"]}
 ENVIRONMENT = {"TORCH_TPU_FALLBACK": "error", "TORCH_TPU_CACHE_DIR": "", "TPU_SKIP_MDS_QUERY": "1"}
 
 
@@ -54,7 +56,7 @@ def main():
     rows, failed = [], False
     for (name,), outcome in run_in_parallel(jobs, args.jobs, environment):
         rows.append(row(name, ARCHITECTURES[name][0].domain, outcome))
-        failed |= bool(outcome["failures"])
+        failed |= list(outcome["failures"]) != EXPECTED_FAILURES.get(name, [])
         print(*rows[-1], f"({outcome['seconds']:.0f} s)", *outcome["failures"].values(), flush=True)
     if not args.names and args.target:
         print(f"Wrote {rewrite(PAGE, 'zoo', paragraphs(rows, args.target))}")

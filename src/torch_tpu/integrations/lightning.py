@@ -58,7 +58,7 @@ class TPUStrategy(SingleDeviceStrategy):
     def __init__(self, device: Device = None, **options: Any) -> None:
         super().__init__(torch.device("tpu", index_of(device)), TPUAccelerator(), **options)
 
-    @property  # type: ignore[override]
+    @property
     def precision_plugin(self) -> Precision:
         return super().precision_plugin
 

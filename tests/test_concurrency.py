@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DEVICE, assert_matches, count, start_script
+from support import DEVICE, assert_matches, count, start_script, to_host
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -28,6 +29,30 @@ def test_threads_train_their_own_models():
     with ThreadPoolExecutor(8) as pool:
         assert_matches(list(pool.map(train, range(8))), alone, rtol=0, atol=0)
     assert count("compiles") == 0
+
+
+def test_threads_compile_at_once_and_draw_from_their_own_generators():
+    def model(seed):
+        torch.manual_seed(seed)
+        width = 4 + seed % 4
+        layers = [torch.nn.Linear(4, width), torch.nn.BatchNorm1d(width), torch.nn.Tanh()]
+        return torch.nn.Sequential(*layers).to(DEVICE), torch.Generator("tpu").manual_seed(seed)
+
+    def train(model, generator):
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), []
+        for _ in range(6):
+            optimizer.zero_grad()
+            x = torch.randn(8, 4, device=DEVICE, generator=generator)
+            loss = checkpoint(model, x, use_reentrant=False).square().mean()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return torch.tensor(losses), to_host(model.state_dict())
+
+    models = [model(seed) for seed in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(lambda pair: train(*pair), models))
+    assert_matches(together, [train(*model(seed)) for seed in range(8)], rtol=0, atol=0)
 
 
 def test_a_pending_tensor_passes_between_threads():
@@ -105,11 +130,14 @@ def test_an_interrupted_compile_goes_on_and_loses_nothing():
         if count("compiles") == 0:
             raise KeyboardInterrupt
 
+    def read_with_an_alarm():
+        signal.setitimer(signal.ITIMER_REAL, 0.03)
+        y.cpu()
+
     previous = signal.signal(signal.SIGALRM, interrupt_the_compile)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.03)
         with pytest.raises(KeyboardInterrupt):
-            y.cpu()
+            read_with_an_alarm()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)

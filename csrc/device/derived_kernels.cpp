@@ -2,6 +2,7 @@
 #include <ATen/ops/_cdist_backward.h>
 #include <ATen/ops/_cdist_forward.h>
 #include <ATen/ops/_scaled_mm.h>
+#include <ATen/ops/_scaled_mm_v2_ops.h>
 #include <ATen/ops/pixel_shuffle_native.h>
 #include <ATen/ops/pixel_unshuffle_native.h>
 #include <ATen/ops/triu_indices.h>
@@ -45,9 +46,11 @@ Tensor in_same_format(const Tensor& self, int64_t factor) {
 
 Tensor& conjugate_in_place(Tensor& self) { return self.copy_(self.conj_physical()); }
 
-// torch.nn.functional.scaled_mm
-Tensor scaled_mm(const Tensor& a, const Tensor& b, at::TensorList scale_a, at::IntArrayRef recipe_a,
-                 at::IntArrayRef /*swizzle_a*/, at::TensorList scale_b, at::IntArrayRef recipe_b,
+// torch.nn.functional.scaled_mm. The type of its lists changed in torch 2.14.
+using Scales = c10::guts::typelist::element_t<
+    2, c10::guts::function_traits<at::_ops::_scaled_mm_v2::schema>::parameter_types>;
+Tensor scaled_mm(const Tensor& a, const Tensor& b, Scales scale_a, at::IntArrayRef recipe_a,
+                 at::IntArrayRef /*swizzle_a*/, Scales scale_b, at::IntArrayRef recipe_b,
                  at::IntArrayRef /*swizzle_b*/, const std::optional<Tensor>& bias,
                  std::optional<at::ScalarType> dtype, at::IntArrayRef contracted, bool fast) {
   constexpr int64_t kRowWise = 1;
@@ -56,7 +59,7 @@ Tensor scaled_mm(const Tensor& a, const Tensor& b, at::TensorList scale_a, at::I
           recipe_a[0] <= kRowWise && recipe_b[0] <= kRowWise &&
           (contracted.empty() || contracted == at::IntArrayRef({1, 0})),
       "scaled_mm on the tpu device takes one scale for each matrix, or for each row");
-  return at::_scaled_mm(a, b, scale_a[0], scale_b[0], bias, std::nullopt, dtype, fast);
+  return at::_scaled_mm(a, b, *scale_a.begin(), *scale_b.begin(), bias, std::nullopt, dtype, fast);
 }
 
 }  // namespace

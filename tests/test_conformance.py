@@ -17,7 +17,13 @@ from conformance.running import run_trials
 from conformance.trial import Trial
 from support import ROOT
 
+from torch_tpu import _C
+
 CASES = all_cases()
+
+
+def test_every_lowering_names_an_op_that_a_backend_may_serve():
+    assert _C.unused_lowerings() == []
 
 
 def subset():

@@ -250,6 +250,8 @@ def test_a_snapshot_is_not_donated():
     assert not torch.equal(model.head.weight, snapshot)
 
 
+# AddressSanitizer otherwise keeps freed memory and stack traces, which would look like growth.
+FREEING = {"ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=0:malloc_context_size=0"}
 RESIDENT = """
 import os
 def resident():
@@ -269,7 +271,8 @@ for i in range(10_000):
     if i in (999, 9_999):
         marks.append({**torch.tpu.stats(), "resident": resident()})
 print(json.dumps(marks))
-"""
+""",
+        **FREEING,
     )
     for name in ("compiles", "pending_ops", "buffer_bytes"):
         assert late[name] == early[name]
@@ -286,7 +289,8 @@ for i in range(1_000_000):
     if i == 10_000:
         early = resident()
 print(json.dumps([x[0].item(), torch.tpu.stats()["compiles"], resident() - early]))
-"""
+""",
+        **FREEING,
     )
     assert value == 1_000_000
     assert compiles <= 4

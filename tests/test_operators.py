@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_like_cpu, assert_matches, count, program_text
 
-from torch_tpu import _C
-
 OTHER_DTYPES = [
     torch.bfloat16,
     torch.float16,
@@ -35,10 +33,6 @@ def test_every_core_aten_op_has_a_kernel_or_is_made_of_other_ops():
     pieced = {name for name in core if has(name, "CompositeExplicitAutogradNonFunctional")}
     served = {name for name in core if any(has(name, key) for key in keys)}
     assert set(core) == served | {name for name in pieced if not has(name, "CPU")}
-
-
-def test_every_lowering_names_an_op_that_a_backend_may_serve():
-    assert _C.unused_lowerings() == []
 
 
 def test_no_kernel_takes_a_gradient_away():
@@ -68,8 +62,9 @@ def test_type_promotion(first):
         for dtype in [torch.float32, *OTHER_DTYPES]:
             host = torch.tensor(2).to(dtype)
             others += [host, host.to(device), host.expand(3).to(device)]
-        if first is torch.float16:  # with a complex scalar it would be ComplexHalf
-            others = [y for y in others if torch.result_type(x, y) is not torch.complex32]
+        # With a complex scalar, a 16-bit float may give a complex type of 16-bit parts.
+        results = [(y, torch.result_type(x, y)) for y in others]
+        others = [y for y, dtype in results if not (dtype.is_complex and dtype.itemsize == 4)]
         return [op(x, y) for op in (torch.add, torch.mul, torch.div, torch.eq) for y in others]
 
     assert_like_cpu(program)
@@ -277,6 +272,8 @@ def test_scaled_products(by_row, result):
         )
         shapes = [(16, 1), (1, 48)] if by_row else [(), ()]
         scales = [(2.0 ** torch.randint(-2, 2, shape)).to(device) for shape in shapes]
+        if device == "cpu":  # which lacks these ops in torch 2.11. The sums are exact.
+            return [(a.float() @ b.float().T * scales[0] * scales[1]).to(result).float()] * 2
         recipe = F.ScalingType.RowWise if by_row else F.ScalingType.TensorWise
         return [
             torch._scaled_mm(a, b.T, *scales, out_dtype=result).float(),

@@ -168,3 +168,15 @@ def test_what_libtpu_refuses_as_it_stands_is_lowered_another_way():
         """,
         TORCH_TPU_TARGET="v5e",
     )
+
+
+def test_a_library_that_restores_signals_does_not_let_libtpus_timers_end_the_process():
+    run_script(
+        """
+        import signal
+        assert (torch.ones(2).to("tpu") + 1).tolist() == [2, 2]
+        signal.signal(signal.SIGPROF, signal.getsignal(signal.SIGPROF))
+        signal.raise_signal(signal.SIGPROF)
+        """,
+        TORCH_TPU_TARGET="v5e",
+    )

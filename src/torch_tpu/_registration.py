@@ -1,11 +1,24 @@
 """Makes `tpu` a device of PyTorch."""
 
 import contextlib
+import signal
 import sys
 
 import torch
 
 from torch_tpu import _C, _overrides, _platform, _runtime, _settings, tpu
+
+
+def _ignore_profiling_timers() -> None:
+    """libtpu starts timers that send SIGPROF, and Python does not know how it handles them.
+
+    A library that restores the handlers that Python knows, as Lightning does after `fit`, would
+    bring back the default, which ends the process. libtpu may later load on any thread, where this
+    could not be done.
+    """
+    if signal.getsignal(signal.SIGPROF) is signal.SIG_DFL:
+        with contextlib.suppress(ValueError):  # not on the main thread
+            signal.signal(signal.SIGPROF, signal.SIG_IGN)
 
 
 def register() -> None:
@@ -26,3 +39,4 @@ def register() -> None:
         sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _overrides.install()
+    _ignore_profiling_timers()

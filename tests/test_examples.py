@@ -14,15 +14,15 @@ def output_of(name, *arguments):
 
 @pytest.mark.full
 def test_classify():
-    assert "flower.jpg: daisy" in output_of("classify")
+    assert "china.jpg: palace" in output_of("classify")
 
 
 @pytest.mark.full
 def test_generate():
-    assert "States of America" in output_of("generate", "The President of the United")
+    assert "United States, and the" in output_of("generate", "The President of the United")
 
 
 @pytest.mark.full
 def test_fine_tune_and_resume(tmp_path):
-    assert "on tpu to step 2" in output_of("fine_tune", "--output", tmp_path, "--steps", 2)
-    assert "on tpu to step 3" in output_of("fine_tune", "--output", tmp_path, "--steps", 3)
+    assert "on tpu:0 to step 2" in output_of("fine_tune", "--output", tmp_path, "--steps", 2)
+    assert "on tpu:0 to step 3" in output_of("fine_tune", "--output", tmp_path, "--steps", 3)

@@ -1,5 +1,7 @@
 """What `torch.accelerator` and `torch.tpu` offer beside ops: devices, memory, streams, events."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -63,6 +65,7 @@ def test_two_devices():
 
 
 def test_memory_statistics():
+    gc.collect()  # or the tensors in an earlier test's cycles may be freed midway
     torch.ones(MIB, device=DEVICE) * 2  # at first sight, inferring a shape makes one more storage
     torch.tpu.reset_peak_memory_stats()
     torch.tpu.reset_accumulated_memory_stats()

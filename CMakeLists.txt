@@ -37,7 +37,7 @@ file(GLOB core_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/pjrt/*.cpp csrc/gr
 add_library(core OBJECT ${core_sources})
 
 # These run only when a program is first seen, beside XLA's far longer compile.
-file(GLOB translation_sources CONFIGURE_DEPENDS csrc/hlo/*.cpp csrc/ops/*.cpp)
+file(GLOB translation_sources CONFIGURE_DEPENDS csrc/hlo/*.cpp csrc/ops/*.cpp csrc/bounds/*.cpp)
 add_library(translation OBJECT ${translation_sources})
 target_precompile_headers(translation PRIVATE
   <algorithm> <cmath> <deque> <functional> <map> <optional> <span> <string> <vector>)

@@ -19,9 +19,10 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def fresh_device():
-    """No pending work, error or count passes from one test to the next."""
+    """No pending work, error, count or bucket passes from one test to the next."""
     torch.tpu.synchronize()
     torch.tpu.reset_stats()
+    _C.forget_sizes()
     torch.manual_seed(0)
     yield
     torch.tpu.synchronize()

@@ -27,6 +27,13 @@ class Memo {
     return young_.insert_or_assign(key, std::move(value)).first->second;
   }
 
+  /// The entry, which is made if there is none.
+  T& operator[](const Digest& key) {
+    T* found = find(key);
+    return found != nullptr ? *found : insert(key, {});
+  }
+
+  void clear() { *this = Memo(2 * generation_size_); }
   size_t size() const { return young_.size() + old_.size(); }
 
  private:

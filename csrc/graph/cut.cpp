@@ -50,6 +50,18 @@ Cut::Cut(std::vector<Node*> selected) : nodes(std::move(selected)) {
   }
 }
 
+std::vector<Digest> Cut::forms() const {
+  std::vector<Digest> forms;
+  forms.reserve(nodes.size());
+  Digest form;
+  for (const Node* node : nodes) {
+    form.add(node->operation->form);
+    for (const Array* operand : node->operands) form.add(operand->slot);
+    forms.push_back(form);
+  }
+  return forms;
+}
+
 std::vector<ArrayRef> Cut::take(const std::vector<uint32_t>& indices) const {
   std::vector<ArrayRef> arrays;
   arrays.reserve(indices.size());

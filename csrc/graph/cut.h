@@ -28,6 +28,8 @@ struct Cut {
   /// How many of the nodes reach to the last of a backward pass; 0 if this is no training step.
   size_t backward_end = 0;
 
+  /// The same as `digests`, less all that may follow from sizes.
+  std::vector<Digest> forms() const;
   /// References to the values at `indices`, and no more pins on the nodes: the cut is running.
   std::vector<ArrayRef> take(const std::vector<uint32_t>& indices) const;
 

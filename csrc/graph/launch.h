@@ -1,6 +1,6 @@
 // Running pending work: finding or compiling its program, donating, and launching.
-// Both functions may give the lock up for a while. If they throw, the nodes stay pending in a trace
-// of their own, from which a later read takes only what it needs.
+// These functions may give the lock up for a while. If they throw, the nodes stay pending in a
+// trace of their own, from which a later read takes only what it needs.
 #pragma once
 
 #include "graph/trace.h"
@@ -12,5 +12,7 @@ void flush(Lock& lock, Trace& trace, size_t position);
 
 /// Launches what it takes for `array` to have a buffer or an error.
 void materialize(Lock& lock, const ArrayRef& array);
+/// The same, and nothing else.
+void materialize_alone(Lock& lock, const ArrayRef& array);
 
 }  // namespace torch_tpu::graph

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "graph/cut.h"
+
 namespace torch_tpu::graph {
 namespace {
 
@@ -43,8 +45,7 @@ Cuts step_cuts(const Trace& trace, std::span<const View> operands) {
   size_t cut = trace.end();
   const auto& lead_in = trace.rhythm.lead_in;
   for (auto it = lead_in.rbegin();
-       it != lead_in.rend() && cut > after_backward(trace) && trace.at(cut - 1).signature == *it;
-       ++it) {
+       it != lead_in.rend() && cut > after_backward(trace) && trace.at(cut - 1).form == *it; ++it) {
     --cut;
   }
   return {cut};
@@ -86,7 +87,7 @@ Cuts revisit_cuts(const Trace& trace, const Repeats& counts) {
   if (cuts.size() < 2) return {};
   size_t lead = 0;
   while (cuts[0] - lead > after_backward(trace) &&
-         trace.at(cuts[0] - lead - 1).signature == trace.at(cuts[1] - lead - 1).signature) {
+         trace.at(cuts[0] - lead - 1).form == trace.at(cuts[1] - lead - 1).form) {
     ++lead;
   }
   for (size_t& cut : cuts) cut -= lead;
@@ -172,8 +173,14 @@ Cuts cuts_due(Trace& trace, std::span<const View> operands, const Origin& origin
   return loop_cuts(trace, origin.in_backward());
 }
 
-void observe(Trace& trace, uint64_t signature, std::span<const View> operands,
-             const Origin& origin) {
+bool is_aside(const ArrayRef& value) {
+  const Trace& trace = *value->producer->trace;
+  return trace.active() && trace.end() - trace.begin() <= kFewestNodes &&
+         trace.rhythm.backward_end <= trace.begin() && holds_activations(trace, trace.end()) &&
+         std::ranges::none_of(ancestors({&value, 1}), &Node::taped);
+}
+
+void observe(Trace& trace, uint64_t form, std::span<const View> operands, const Origin& origin) {
   Trace::Rhythm& rhythm = trace.rhythm;
   if (origin.in_backward()) {
     // A pass that is itself taped, for a second derivative, does not end the step.
@@ -182,13 +189,13 @@ void observe(Trace& trace, uint64_t signature, std::span<const View> operands,
              !std::exchange(rhythm.in_forward, true)) {
     rhythm.lead_in.clear();
     for (size_t i = trace.begin(); i < trace.end(); ++i) {
-      rhythm.lead_in.push_back(trace.at(i).signature);
+      rhythm.lead_in.push_back(trace.at(i).form);
     }
   }
   for (const View& view : operands) {
     Storage& storage = *view.storage;
     if (storage.long_lived()) {
-      rhythm.uses.push_back({trace.end(), signature ^ (storage.id() * 0x9e3779b97f4a7c15)});
+      rhythm.uses.push_back({trace.end(), form ^ (storage.id() * 0x9e3779b97f4a7c15)});
     }
     Array* value = storage.value();
     if (value != nullptr && value->uploaded && !std::exchange(value->used, true)) {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/small_vector.h"
+#include "bounds/padding.h"
 #include "ops/operation.h"
 #include "pjrt/buffer.h"
 
@@ -37,6 +38,12 @@ struct Array {
   std::shared_ptr<const hlo::Type> type;
   Node* producer = nullptr;
   pjrt::Buffer buffer;
+  std::shared_ptr<const bounds::Padding> padding;  // null if the buffer is of `type`
+  struct Repadded {
+    std::shared_ptr<const bounds::Padding> padding;
+    pjrt::Buffer buffer;
+  };
+  std::unique_ptr<Repadded> repadded;  // the same value, as the last program needed it
   std::shared_ptr<const Error> error;
 
   uint32_t references = 0;  // from storages, nodes and ArrayRefs

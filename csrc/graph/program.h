@@ -6,57 +6,95 @@
 #include <vector>
 
 #include "base/memo.h"
-#include "graph/cut.h"
-#include "ops/packing.h"
+#include "bounds/padding.h"
+#include "graph/lowered.h"
 #include "pjrt/executable.h"
 
 namespace torch_tpu::graph {
 
-struct Program {
-  /// Lowers the cut's nodes, which gives `text`.
-  Program(const Cut& cut, const ops::Target& target);
+/// An argument of 32-bit words. Those of the last launch need no second transfer.
+class Words {
+ public:
+  PJRT_Buffer* on(int device, std::vector<uint32_t> words);
+
+ private:
+  int device_ = -1;
+  std::vector<uint32_t> words_;
+  pjrt::Buffer buffer_;
+};
+
+/// What the device runs. The programs of one bucket share it.
+struct Code {
+  Code(const hlo::Builder& builder, const hlo::Values& results,
+       const std::vector<std::string>& donations);
 
   std::string text;  // until it is compiled
-  size_t argument_count = 0;
+  size_t argument_count;
+  std::vector<int64_t> donated;  // indices into the cut's inputs
+  pjrt::LoadedExecutable executable;
+  int64_t memory_bytes = 0;  // by the compiler's count
+  Words scalars, lengths;
+};
+
+/// How one set of sizes lies in the buffers of a bucket.
+struct Fit {
+  /// Null for an array that fills its buffer.
+  std::vector<std::shared_ptr<const bounds::Padding>> inputs, outputs;
+  std::vector<uint32_t> lengths;  // the last argument, if there are any
+  int64_t useful_work = 0, padding_work = 0;
+
+  bool is_loose = false;  // as in bounds::Family::Place
+  /// Whether its family has come to rest at these sizes, which then deserve exact code.
+  bool settled = false;
+  int64_t launches = 0, family_launches_before = 0;
+};
+
+struct Program {
+  /// It has no code yet.
+  Program(const Cut& cut, const Lowered& lowered);
+
+  /// The program of a training step may return other values than the cut's outputs, since the
+  /// gradients and logits that are alive at a log line are mostly not where the loop comes round.
+  /// It leaves out only values that nothing but storages refer to.
+  bool serves(const Cut& cut) const;
+
   /// Says what the program is, for errors.
   std::shared_ptr<const std::string> name;
-
   std::vector<uint32_t> outputs;  // indices into the cut's values; the flag comes after them
   std::vector<int64_t> output_bytes;
-  std::vector<int64_t> donated;  // indices into the cut's inputs
   /// How many bytes of outputs it may return for nothing: about those of gradients and logits.
   int64_t spare_bytes = 0;
   ops::Packing packing;
   std::shared_ptr<const std::vector<Error>> faults;  // null if there is no flag
-
-  pjrt::LoadedExecutable executable;
-  int64_t memory_bytes = 0;  // by the compiler's count
-
   /// Set once a value that it left out had to be computed again.
   std::shared_ptr<bool> regretted = std::make_shared<bool>(false);
 
-  /// The last launch's scalars, which need no second transfer.
-  struct {
-    int device = -1;
-    std::vector<uint32_t> words;
-    pjrt::Buffer buffer;
-  } last_scalars;
+  std::shared_ptr<Code> code;
+  std::optional<Fit> fit;  // if the code is a bucket's
+  /// Those of all the programs that differ from it only in sizes.
+  std::shared_ptr<int64_t> family_launches = std::make_shared<int64_t>();
+};
+
+/// Programs of the same nodes, which return different values.
+class Variants {
+ public:
+  std::shared_ptr<Program> find(const Cut& cut) const;
+  void insert(std::shared_ptr<Program> program);
+
+ private:
+  std::vector<std::shared_ptr<Program>> programs_;
 };
 
 class ProgramCache {
  public:
-  /// The program of a training step may return other values than the cut's outputs, since the
-  /// gradients and logits that are alive at a log line are mostly not where the loop comes round.
-  /// It leaves out only values that nothing but storages refer to.
   std::shared_ptr<Program> find(const Cut& cut);
-  bool knows(const Digest& digest) { return programs_.find(digest) != nullptr; }
+  bool knows(const Digest& digest) { return exact_.find(digest) != nullptr; }
   void insert(const Digest& digest, std::shared_ptr<Program> program);
+  void forget_padded() { padded_.clear(); }
 
  private:
-  Memo<std::vector<std::shared_ptr<Program>>> programs_{512};
+  Memo<Variants> exact_{512};
+  Memo<Variants> padded_{8192};  // these share their code, and so are small
 };
-
-/// The text of a program that holds `operation` alone.
-std::string text_of(const ops::Operation& operation, const ops::Target& target);
 
 }  // namespace torch_tpu::graph

@@ -5,6 +5,7 @@
 
 #include "graph/launch.h"
 #include "graph/loops.h"
+#include "graph/repadding.h"
 #include "graph/runtime.h"
 #include "graph/simulation.h"
 
@@ -80,7 +81,7 @@ void note_initial_state(std::span<const View> operands, std::span<const View> re
 }
 
 // Makes the cuts that are due, has `add_nodes` record a call, and launches it if the mode says so.
-void call(uint64_t signature, std::span<const View> operands, std::span<const View> results,
+void call(uint64_t form, std::span<const View> operands, std::span<const View> results,
           const Origin& origin, const auto& add_nodes) {
   Device& device = Runtime::get().device(results[0].storage->device());
   for (const auto views : {operands, results}) {
@@ -99,7 +100,7 @@ void call(uint64_t signature, std::span<const View> operands, std::span<const Vi
     while (Array* value = foreign_value(trace.get(), operands, results)) {
       materialize(lock, ArrayRef(value));
     }
-    observe(*trace, signature, operands, origin);
+    observe(*trace, form, operands, origin);
     add_nodes(Recording(*trace, origin));
     if (mode != EagerMode::DeferAndFuse) flush(lock, *trace, trace->end());
   }
@@ -132,7 +133,7 @@ void check_fits(const View& view) {
 
 void record(const std::shared_ptr<const ops::Operation>& operation, std::span<const View> operands,
             std::span<const Scalar> scalars, std::span<const View> results, const Origin& origin) {
-  call(operation->digest.high, operands, results, origin, [&](const Recording& recording) {
+  call(operation->form, operands, results, origin, [&](const Recording& recording) {
     ArrayRefs values;
     for (const View& view : operands) values.push_back(recording.read(view));
     if (!origin.taped && !origin.in_backward()) note_initial_state(operands, results);
@@ -145,8 +146,8 @@ void record(const std::shared_ptr<const ops::Operation>& operation, std::span<co
 }
 
 void copy(const View& to, const View& from, const Origin& origin) {
-  const uint64_t signature = Digest().add(to.sizes).add(static_cast<uint64_t>(to.dtype)).high;
-  call(signature, {&from, 1}, {&to, 1}, origin, [&](const Recording& recording) {
+  const uint64_t form = Digest().add(to.sizes.size()).add(static_cast<uint64_t>(to.dtype)).high;
+  call(form, {&from, 1}, {&to, 1}, origin, [&](const Recording& recording) {
     // Values are immutable, so a clone, or a copy of a storage as bytes, only shares one.
     if (to.dtype == from.dtype && to.conjugate == from.conjugate && to.negative == from.negative &&
         std::ranges::equal(to.sizes, from.sizes) && std::ranges::equal(to.strides, from.strides) &&
@@ -165,7 +166,9 @@ void transfer(Storage& to, Storage& from) {
     to.share(from);
   } else if (const ArrayRef value = launched_value(lock, from)) {
     pjrt::Buffer moved = value->buffer ? value->buffer.copy_to_device(device) : pjrt::Buffer{};
-    to.assign(ArrayRef::of(*value->type, std::move(moved), value->error).get());
+    const ArrayRef copy = ArrayRef::of(*value->type, std::move(moved), value->error);
+    copy->padding = value->padding;
+    to.assign(copy.get());
   }
 }
 
@@ -198,6 +201,9 @@ void download(Storage& storage, std::byte* destination) {
   Queue& queue = Runtime::get().device(storage.device()).queue;
   ++stats().host_syncs;
   Lock lock = lock_graph();
+  if (Simulation* simulation = Simulation::current()) simulation->touch(storage);
+  const bool aside = storage.pending() && is_aside(ArrayRef(storage.value()));
+  if (aside) materialize_alone(lock, ArrayRef(storage.value()));
   ArrayRef value = launched_value(lock, storage);
   if (Simulation* simulation = Simulation::current(); simulation != nullptr && value) {
     const hlo::Type type = *value->type;
@@ -205,19 +211,20 @@ void download(Storage& storage, std::byte* destination) {
     if (!value) simulation->note_placeholder(type);
   }
   const auto staged = storage.staged;
-  if (const std::shared_ptr<Trace> trace = thread_trace(storage.device()); trace->has_checks()) {
+  if (const std::shared_ptr<Trace> trace = thread_trace(storage.device());
+      trace->has_checks() && !aside) {
     flush(lock, *trace, trace->end());
   }
 
   const Unlocked unlocked(lock);
   queue.report();
   if (value && value->type->bytes() == storage.bytes()) {
-    value->buffer.read({destination, static_cast<size_t>(storage.bytes())});
+    read(*value.get(), {destination, static_cast<size_t>(storage.bytes())});
     return;
   }
   std::vector<std::byte> bytes =
       staged ? *staged : std::vector<std::byte>(value ? value->type->bytes() : 0);
-  if (value) value->buffer.read(bytes);
+  if (value) read(*value.get(), bytes);
   bytes.resize(storage.bytes());
   std::ranges::copy(bytes, destination);
 }

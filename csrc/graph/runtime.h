@@ -15,7 +15,8 @@ namespace torch_tpu::graph {
 
 struct Stats {
   std::atomic<int64_t> compiles, compile_nanoseconds, disk_cache_hits, launches, host_syncs,
-      donated_buffers, pending_nodes, buffer_bytes, valueless_bytes;
+      donated_buffers, pending_nodes, buffer_bytes, valueless_bytes, padded_launches, useful_flops,
+      padding_flops;
 };
 
 Stats& stats();

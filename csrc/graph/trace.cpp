@@ -39,7 +39,7 @@ std::vector<std::shared_ptr<Trace>> Trace::active_on(int device) {
 void Trace::append(Node& node) {
   node.trace = this;
   node.position = end();
-  entries_.push_back({&node, node.operation->digest.high});
+  entries_.push_back({&node, node.operation->digest.high, node.operation->form});
   if (node.backward && !node.taped) rhythm.backward_end = end();
   if (node.pinned) checks_end_ = end();
 }

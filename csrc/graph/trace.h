@@ -23,10 +23,10 @@ class Trace : public std::enable_shared_from_this<Trace> {
 
   struct Entry {
     Node* node;
-    uint64_t signature;
+    uint64_t signature, form;  // with its sizes, and without
   };
 
-  /// One use of a long-lived storage by one signature.
+  /// One use of a long-lived storage by one form of op.
   struct Use {
     size_t position;
     uint64_t key;
@@ -35,7 +35,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
   /// What graph/loops.h remembers between calls.
   struct Rhythm {
     std::vector<Use> uses;
-    /// The signatures that came before the first use of a parameter in the last training step.
+    /// The forms that came before the first use of a parameter in the last training step.
     std::vector<uint64_t> lead_in;
     bool in_forward = false;
     size_t backward_end = 0;

@@ -22,7 +22,20 @@ class BlockScope {
   Block* outer_;
 };
 
+void mark(std::vector<bool>& needed, const Region& region) {
+  for (Value result : region.results) needed[result.id()] = true;
+  for (const Instruction* instruction : std::views::reverse(region.body)) {
+    if (!instruction->among(needed)) continue;
+    for (Value operand : instruction->operands) needed[operand.id()] = true;
+    for (const Region& inner : instruction->regions) mark(needed, inner);
+  }
+}
+
 }  // namespace
+
+bool Instruction::among(const std::vector<bool>& needed) const {
+  return std::ranges::any_of(results, [&](Value result) { return needed[result.id()]; });
+}
 
 Builder& Value::builder() const {
   require(builder_ != nullptr, "expected a tensor, but got None");
@@ -105,15 +118,26 @@ Values Builder::annotation(Value value, std::string_view topic) const {
   return values_[value.id_].topic == topic ? values_[value.id_].facts : Values{};
 }
 
+Region Builder::function(const Values& results) const {
+  Region function{.body = prologue_, .results = results};
+  function.body.insert(function.body.end(), main_.begin(), main_.end());
+  for (const auto& [parameter, attributes] : parameters_) function.arguments.push_back(parameter);
+  return function;
+}
+
+std::vector<bool> Builder::needed(const Values& results) const {
+  std::vector<bool> needed(values_.size());
+  mark(needed, function(results));
+  return needed;
+}
+
 // Uses MLIR's generic syntax, which does not change between StableHLO versions.
 class Builder::Printer {
  public:
-  explicit Printer(const Builder& builder)
-      : builder_(builder), needed_(builder.values_.size()), numbers_(builder.values_.size()) {}
+  explicit Printer(const Builder& builder) : builder_(builder), numbers_(builder.values_.size()) {}
 
   std::string module(const Values& results) && {
-    mark(builder_.main_, results);
-    mark(builder_.prologue_, {});
+    needed_ = builder_.needed(results);
     for (size_t i = 1; i < builder_.locations_.size(); ++i) {
       write("#loc", i, " = loc(", hlo::quoted(builder_.locations_[i]), ")\n");
     }
@@ -164,19 +188,6 @@ class Builder::Printer {
     write(')');
   }
 
-  bool needed(const Instruction& instruction) const {
-    return std::ranges::any_of(instruction.results, [&](Value v) { return needed_[v.id_]; });
-  }
-
-  void mark(const Block& body, const Values& results) {
-    for (Value result : results) needed_[result.id_] = true;
-    for (const Instruction* instruction : std::views::reverse(body)) {
-      if (!needed(*instruction)) continue;
-      for (Value operand : instruction->operands) needed_[operand.id_] = true;
-      for (const Region& region : instruction->regions) mark(region.body, region.results);
-    }
-  }
-
   void terminator(std::string_view op, const Values& results) {
     write("  \"", op, "\"(");
     names(results);
@@ -196,7 +207,7 @@ class Builder::Printer {
 
   void block(const Block& body) {
     for (const Instruction* instruction : body) {
-      if (!needed(*instruction)) continue;
+      if (!instruction->among(needed_)) continue;
       write("  ");
       names(instruction->results);
       write(" = \"", instruction->op, "\"(");

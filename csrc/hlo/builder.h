@@ -30,6 +30,8 @@ class Value {
   int64_t numel() const { return type().numel(); }
   /// Negative axes count from the end.
   int64_t size(int64_t axis) const;
+  /// Its place among its builder's values, in the order of their making.
+  uint32_t id() const { return id_; }
 
  private:
   friend class Builder;
@@ -54,9 +56,15 @@ struct Instruction {
   Values operands;
   std::string attributes;
   std::vector<Region> regions;
-  Dims axes;  // of a transpose or broadcast, for the rewrites that look through one
+  /// What `attributes` says, for rewrites. Where there are `amounts`, the three say all of it.
+  Dims axes;                // of an op that has one list of them
+  std::vector<Dims> lists;  // the other numbers that do not depend on sizes
+  Dims amounts;             // those that may: a constant's bits, or a slice's starts, say
+  bool elementwise = false;
   Values results;
   uint32_t location = 0;
+
+  bool among(const std::vector<bool>& needed) const;
 };
 
 class Builder {
@@ -70,6 +78,9 @@ class Builder {
 
   /// The name that XLA shows for the instructions that follow. Any text is safe.
   void set_location(std::string_view name);
+  const std::string& location_of(const Instruction& instruction) const {
+    return locations_[instruction.location];
+  }
 
   /// Appends an instruction unchecked.
   const Values& emit(Instruction instruction, std::vector<Type> result_types);
@@ -91,6 +102,12 @@ class Builder {
   void annotate(Value value, std::string topic, Values facts);
   /// Empty if there are none on that topic.
   Values annotation(Value value, std::string_view topic) const;
+
+  uint32_t value_count() const { return values_.size(); }
+  /// The parameters, every instruction, and `results`.
+  Region function(const Values& results) const;
+  /// For each value's id, whether `results` need it.
+  std::vector<bool> needed(const Values& results) const;
 
   /// The module, without the instructions that `results` do not need.
   std::string text(const Values& results) const;

@@ -16,22 +16,26 @@ std::string hex(uint64_t bits) {
   return str("0x", std::string_view(digits.data(), end));
 }
 
-std::string integer_text(DType dtype, const Term& literal) {
+// What a literal is as a value of `dtype`: an integer's own value, and a float's bits.
+int64_t literal_bits(DType dtype, const Term& literal) {
+  if (dtype == DType::Bool) return literal.real != 0 ? 1 : 0;
+  if (dtype == DType::F64) return std::bit_cast<int64_t>(literal.real);
+  if (dtype == DType::F32) return std::bit_cast<uint32_t>(static_cast<float>(literal.real));
+  require(is_integer(dtype), "constant: no literals of ", dtype);
   require(literal.integer || std::abs(literal.real) < 0x1p63, "constant: ", literal.real,
           " is not a ", dtype);
   const auto bits = static_cast<uint64_t>(literal.integer ? *literal.integer
                                                           : static_cast<int64_t>(literal.real));
   const auto spare = 64 - (8 * byte_size(dtype));
-  return is_unsigned(dtype) ? str(bits << spare >> spare)
-                            : str(static_cast<int64_t>(bits << spare) >> spare);
+  return is_unsigned(dtype) ? static_cast<int64_t>(bits << spare >> spare)
+                            : static_cast<int64_t>(bits << spare) >> spare;
 }
 
 std::string literal_text(DType dtype, const Term& literal) {
-  if (dtype == DType::Bool) return literal.real != 0 ? "true" : "false";
-  if (is_integer(dtype)) return integer_text(dtype, literal);
-  if (dtype == DType::F64) return hex(std::bit_cast<uint64_t>(literal.real));
-  require(dtype == DType::F32, "constant: no literals of ", dtype);
-  return hex(std::bit_cast<uint32_t>(static_cast<float>(literal.real)));
+  const int64_t bits = literal_bits(dtype, literal);
+  if (dtype == DType::Bool) return bits != 0 ? "true" : "false";
+  if (is_float(dtype)) return hex(bits);
+  return is_unsigned(dtype) ? str(static_cast<uint64_t>(bits)) : str(bits);
 }
 
 }  // namespace
@@ -48,8 +52,11 @@ Value constant(Builder& builder, DType dtype, const Term& literal) {
   if (is_float(dtype) && byte_size(dtype) < 4)
     return convert(constant(builder, DType::F32, literal), dtype);
   const Type type{dtype, {}};
-  return builder.emit("stablehlo.constant", {}, type,
-                      str("value = dense<", literal_text(dtype, literal), "> : ", type));
+  return builder.emit(
+      {.op = "stablehlo.constant",
+       .attributes = str("value = dense<", literal_text(dtype, literal), "> : ", type),
+       .amounts = {literal_bits(dtype, literal)}},
+      {type})[0];
 }
 
 Value full(Builder& builder, const Type& type, const Term& literal) {
@@ -73,7 +80,10 @@ Value table(Builder& builder, DType dtype, std::span<const double> entries) {
 Value iota(Builder& builder, const Type& type, int64_t axis) {
   check_axes("iota", {axis}, type.rank());
   require(type.dtype != DType::Bool, "iota: expected a number type");
-  return builder.emit("stablehlo.iota", {}, type, str("iota_dimension = ", axis, " : i64"));
+  return builder.emit({.op = "stablehlo.iota",
+                       .attributes = str("iota_dimension = ", axis, " : i64"),
+                       .axes = {axis}},
+                      {type})[0];
 }
 
 DType index_type(int64_t size) {

@@ -61,11 +61,15 @@ Value dot_general(Value lhs, Value rhs, const DotAxes& axes, Precision precision
     return summed_products(lhs, rhs, axes, type.dims);
   }
   return lhs.builder().emit(
-      "stablehlo.dot_general", {lhs, rhs}, type,
-      str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ", axes.lhs_batching,
-          ", rhs_batching_dimensions = ", axes.rhs_batching, ", lhs_contracting_dimensions = ",
-          axes.lhs_contracting, ", rhs_contracting_dimensions = ", axes.rhs_contracting, ">, ",
-          precision_attribute(precision)));
+      {.op = "stablehlo.dot_general",
+       .operands = {lhs, rhs},
+       .attributes = str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ",
+                         axes.lhs_batching, ", rhs_batching_dimensions = ", axes.rhs_batching,
+                         ", lhs_contracting_dimensions = ", axes.lhs_contracting,
+                         ", rhs_contracting_dimensions = ", axes.rhs_contracting, ">, ",
+                         precision_attribute(precision)),
+       .lists = {axes.lhs_contracting, axes.rhs_contracting}},
+      {type})[0];
 }
 
 Value convolution(Value input, Value kernel, const ConvolutionLayout& layout, Window window,
@@ -91,14 +95,25 @@ Value convolution(Value input, Value kernel, const ConvolutionLayout& layout, Wi
   const Type type{result, take(out, inverse(layout.output))};
   if (input.numel() == 0 || type.numel() == 0) return full(input.builder(), type, 0);
   return input.builder().emit(
-      "stablehlo.convolution", {input, kernel}, type,
-      str("dimension_numbers = #stablehlo.conv<", layout_text(layout.input, 'b', 'f'), 'x',
-          layout_text(layout.kernel, 'o', 'i'), "->", layout_text(layout.output, 'b', 'f'),
-          ">, window_strides = ", array(window.strides), ", ", window.padding_attribute(),
-          ", lhs_dilation = ", array(window.base_dilations),
-          ", rhs_dilation = ", array(window.dilations), ", feature_group_count = ", feature_groups,
-          " : i64, batch_group_count = ", batch_groups, " : i64, ",
-          precision_attribute(precision)));
+      {.op = "stablehlo.convolution",
+       .operands = {input, kernel},
+       .attributes = str(
+           "dimension_numbers = #stablehlo.conv<", layout_text(layout.input, 'b', 'f'), 'x',
+           layout_text(layout.kernel, 'o', 'i'), "->", layout_text(layout.output, 'b', 'f'),
+           ">, window_strides = ", array(window.strides), ", ", window.padding_attribute(),
+           ", lhs_dilation = ", array(window.base_dilations),
+           ", rhs_dilation = ", array(window.dilations), ", feature_group_count = ", feature_groups,
+           " : i64, batch_group_count = ", batch_groups, " : i64, ",
+           precision_attribute(precision)),
+       .lists = {window.strides,
+                 window.base_dilations,
+                 window.dilations,
+                 layout.input,
+                 layout.kernel,
+                 layout.output,
+                 {feature_groups, batch_groups, static_cast<int64_t>(precision)}},
+       .amounts = concat(window.low, window.high)},
+      {type})[0];
 }
 
 }  // namespace torch_tpu::hlo

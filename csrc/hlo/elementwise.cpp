@@ -29,7 +29,11 @@ Value elementwise(std::string_view op, Values operands, DType result, std::strin
   for (Value operand : operands) dims = broadcast_shapes(dims, operand.dims());
   for (Value& operand : operands) operand = broadcast_to(operand, dims);
   Builder& builder = operands[0].builder();
-  return builder.emit(op, std::move(operands), {result, dims}, std::move(attributes));
+  return builder.emit({.op = op,
+                       .operands = std::move(operands),
+                       .attributes = std::move(attributes),
+                       .elementwise = true},
+                      {{result, dims}})[0];
 }
 
 Values pair(std::string_view op, const Term& a, const Term& b) {
@@ -87,7 +91,8 @@ Value bitcast_convert(Value x, DType dtype) {
     require(x.size(-1) == to / from, "bitcast_convert: cannot make ", dtype, " of ", x.type());
     dims.pop_back();
   }
-  return x.builder().emit("stablehlo.bitcast_convert", {x}, {dtype, dims});
+  return x.builder().emit({.op = "stablehlo.bitcast_convert", .operands = {x}, .elementwise = true},
+                          {{dtype, dims}})[0];
 }
 
 Value select(Value condition, const Term& on_true, const Term& on_false) {

@@ -58,22 +58,24 @@ Reducer as_reducer(const Combiner& body) {
   return [&body](const Values& a, const Values& b) { return Values{body(a[0], b[0])}; };
 }
 
-Values emit_reduction(std::string_view op, const Values& inputs, const Values& inits,
-                      std::string attributes, const Reducer& body, const Dims& dims) {
+Values emit_reduction(Instruction reduction, const Values& inputs, const Values& inits,
+                      const Reducer& body, const Dims& dims) {
+  const std::string_view op = reduction.op;
   check_same_dims(op, inputs);
   require(types_of(inits) == with_dims(inputs, {}), op, ": initial values do not match inputs");
-  Values operands = inputs;
-  operands.insert(operands.end(), inits.begin(), inits.end());
-  return inputs[0].builder().emit({.op = op,
-                                   .operands = operands,
-                                   .attributes = std::move(attributes),
-                                   .regions = {reducer_region(op, inputs, body)}},
-                                  with_dims(inputs, dims));
+  reduction.operands = inputs;
+  reduction.operands.insert(reduction.operands.end(), inits.begin(), inits.end());
+  reduction.regions = {reducer_region(op, inputs, body)};
+  return inputs[0].builder().emit(std::move(reduction), with_dims(inputs, dims));
 }
 
 std::string window_attributes(const Window& window) {
   return str("window_dimensions = ", array(window.sizes),
              ", window_strides = ", array(window.strides), ", ", window.padding_attribute());
+}
+
+std::vector<Dims> lists_of(const Addressing& addressing) {
+  return {addressing.indexed, addressing.window, addressing.batching, addressing.index_batching};
 }
 
 // The shape that `addressing` picks out of `operand`.
@@ -112,8 +114,9 @@ Values reduce(const Values& inputs, const Values& inits, const Dims& axes, const
   const Value first = inputs.at(0);
   check_axes("reduce", axes, first.rank());
   if (axes.empty()) return inputs;
-  return emit_reduction("stablehlo.reduce", inputs, inits, "dimensions = " + array(axes), body,
-                        take(first.dims(), other_axes(first.rank(), axes)));
+  return emit_reduction(
+      {.op = "stablehlo.reduce", .attributes = "dimensions = " + array(axes), .axes = axes}, inputs,
+      inits, body, take(first.dims(), other_axes(first.rank(), axes)));
 }
 
 Value reduce(Value x, const Term& init, const Dims& axes, const Combiner& body) {
@@ -163,10 +166,12 @@ Values reduce_window(const Values& inputs, const Values& inits, const Window& wi
   require(!dims.empty(), "reduce_window: expected at least one axis");
   const Window full = window.completed(dims.size());
   return emit_reduction(
-      "stablehlo.reduce_window", inputs, inits,
-      str(window_attributes(full), ", base_dilations = ", array(full.base_dilations),
-          ", window_dilations = ", array(full.dilations)),
-      body, full.count(dims));
+      {.op = "stablehlo.reduce_window",
+       .attributes = str(window_attributes(full), ", base_dilations = ", array(full.base_dilations),
+                         ", window_dilations = ", array(full.dilations)),
+       .lists = {full.strides, full.base_dilations, full.dilations},
+       .amounts = concat(concat(full.low, full.high), full.sizes)},
+      inputs, inits, body, full.count(dims));
 }
 
 Value reduce_window(Value x, const Term& init, const Window& window, const Combiner& body) {
@@ -185,7 +190,8 @@ Value select_and_scatter(Value x, Value source, const Window& window, const Comb
       {.op = kOp,
        .operands = {x, source, scalar_like(x, 0)},
        .attributes = window_attributes(full),
-       .regions = {comparator_region(kOp, {x}, choose), reducer_region(kOp, {x}, add)}},
+       .regions = {comparator_region(kOp, {x}, choose), reducer_region(kOp, {x}, add)},
+       .lists = {full.sizes, full.strides, full.low, full.high}},
       {x.type()})[0];
 }
 
@@ -197,7 +203,8 @@ Values sort(const Values& inputs, int64_t axis,
       {.op = "stablehlo.sort",
        .operands = inputs,
        .attributes = str("dimension = ", axis, " : i64, is_stable = true"),
-       .regions = {comparator_region("sort", inputs, less)}},
+       .regions = {comparator_region("sort", inputs, less)},
+       .axes = {axis}},
       types_of(inputs));
 }
 
@@ -207,7 +214,7 @@ Values top_k(Value x, int64_t k) {
   Dims dims = x.dims();
   dims.back() = k;
   return x.builder().emit(
-      {.op = "chlo.top_k", .operands = {x}, .attributes = str("k = ", k, " : i64")},
+      {.op = "chlo.top_k", .operands = {x}, .attributes = str("k = ", k, " : i64"), .amounts = {k}},
       {{x.dtype(), dims}, {DType::I32, dims}});
 }
 
@@ -235,12 +242,17 @@ Value gather(Value operand, Value indices, const Addressing& addressing) {
   Dims sizes = operand.dims();
   for (int64_t axis : concat(addressing.indexed, addressing.batching)) sizes[axis] = 1;
   return operand.builder().emit(
-      "stablehlo.gather", {operand, indices}, type,
-      str("dimension_numbers = #stablehlo.gather<offset_dims = ", addressing.window,
-          ", collapsed_slice_dims = ", addressing.indexed, ", operand_batching_dims = ",
-          addressing.batching, ", start_indices_batching_dims = ", addressing.index_batching,
-          ", start_index_map = ", addressing.indexed, ", index_vector_dim = ", indices.rank() - 1,
-          ">, slice_sizes = ", array(sizes)));
+      {.op = "stablehlo.gather",
+       .operands = {operand, indices},
+       .attributes =
+           str("dimension_numbers = #stablehlo.gather<offset_dims = ", addressing.window,
+               ", collapsed_slice_dims = ", addressing.indexed, ", operand_batching_dims = ",
+               addressing.batching, ", start_indices_batching_dims = ", addressing.index_batching,
+               ", start_index_map = ", addressing.indexed,
+               ", index_vector_dim = ", indices.rank() - 1, ">, slice_sizes = ", array(sizes)),
+       .lists = lists_of(addressing),
+       .amounts = sizes},
+      {type})[0];
 }
 
 Value scatter(Value operand, Value indices, Value updates, const Addressing& addressing,
@@ -257,7 +269,8 @@ Value scatter(Value operand, Value indices, Value updates, const Addressing& add
                          ", scatter_indices_batching_dims = ", addressing.index_batching,
                          ", scatter_dims_to_operand_dims = ", addressing.indexed,
                          ", index_vector_dim = ", indices.rank() - 1, '>'),
-       .regions = {reducer_region("scatter", {operand}, as_reducer(combine))}},
+       .regions = {reducer_region("scatter", {operand}, as_reducer(combine))},
+       .lists = lists_of(addressing)},
       {operand.type()})[0];
 }
 

@@ -109,9 +109,13 @@ Value slice(Value x, const Dims& starts, const Dims& limits, Dims strides) {
           dims);
     }
   }
-  return x.builder().emit("stablehlo.slice", {x}, {x.dtype(), dims},
-                          str("start_indices = ", array(starts),
-                              ", limit_indices = ", array(limits), ", strides = ", array(strides)));
+  return x.builder().emit(
+      {.op = "stablehlo.slice",
+       .operands = {x},
+       .attributes = str("start_indices = ", array(starts), ", limit_indices = ", array(limits),
+                         ", strides = ", array(strides)),
+       .amounts = concat(concat(starts, strides), limits)},
+      {{x.dtype(), dims}})[0];
 }
 
 Value slice_in_dim(Value x, int64_t axis, int64_t start, int64_t limit, int64_t stride) {
@@ -126,8 +130,11 @@ Value dynamic_slice(Value x, const Values& starts, const Dims& sizes) {
   if (sizes == x.dims()) return x;
   Values operands{x};
   operands.insert(operands.end(), starts.begin(), starts.end());
-  return x.builder().emit("stablehlo.dynamic_slice", operands, {x.dtype(), sizes},
-                          "slice_sizes = " + array(sizes));
+  return x.builder().emit({.op = "stablehlo.dynamic_slice",
+                           .operands = operands,
+                           .attributes = "slice_sizes = " + array(sizes),
+                           .amounts = sizes},
+                          {{x.dtype(), sizes}})[0];
 }
 
 Value dynamic_update_slice(Value x, Value update, const Values& starts) {
@@ -162,8 +169,11 @@ Value concatenate(const Values& parts, int64_t axis) {
   }
   if (parts.size() == 1) return parts[0];
   type.dims[axis] = total;
-  return parts[0].builder().emit("stablehlo.concatenate", parts, type,
-                                 str("dimension = ", axis, " : i64"));
+  return parts[0].builder().emit({.op = "stablehlo.concatenate",
+                                  .operands = parts,
+                                  .attributes = str("dimension = ", axis, " : i64"),
+                                  .axes = {axis}},
+                                 {type})[0];
 }
 
 Value pad(Value x, const Term& fill, const Dims& low, const Dims& high, Dims interior) {
@@ -179,9 +189,13 @@ Value pad(Value x, const Term& fill, const Dims& low, const Dims& high, Dims int
     changes |= low[i] != 0 || dims[i] != x.dims()[i] || high[i] != 0;
   }
   if (!changes) return x;
-  return x.builder().emit("stablehlo.pad", {x, padding}, {x.dtype(), dims},
-                          str("edge_padding_low = ", array(low), ", edge_padding_high = ",
-                              array(high), ", interior_padding = ", array(interior)));
+  return x.builder().emit(
+      {.op = "stablehlo.pad",
+       .operands = {x, padding},
+       .attributes = str("edge_padding_low = ", array(low), ", edge_padding_high = ", array(high),
+                         ", interior_padding = ", array(interior)),
+       .amounts = concat(concat(low, high), interior)},
+      {{x.dtype(), dims}})[0];
 }
 
 Value pad_in_dim(Value x, const Term& fill, int64_t axis, int64_t low, int64_t high) {
@@ -191,7 +205,11 @@ Value pad_in_dim(Value x, const Term& fill, int64_t axis, int64_t low, int64_t h
 Value reverse(Value x, const Dims& axes) {
   check_axes("reverse", axes, x.rank());
   if (axes.empty()) return x;
-  return x.builder().emit("stablehlo.reverse", {x}, x.type(), "dimensions = " + array(axes));
+  return x.builder().emit({.op = "stablehlo.reverse",
+                           .operands = {x},
+                           .attributes = "dimensions = " + array(axes),
+                           .axes = axes},
+                          {x.type()})[0];
 }
 
 }  // namespace torch_tpu::hlo

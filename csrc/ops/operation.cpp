@@ -43,10 +43,15 @@ void Operation::complete(const Target& target) {
 
   digest.add(name).add(static_cast<uint64_t>(common));
   for (const Argument& argument : arguments) add(digest, argument);
+  Digest unsized = Digest().add(name).add(scalar_count);
   for (const auto* types : {&operands, &results}) {
     digest.add(types->size());
-    for (const hlo::Type& type : *types) add(digest, type);
+    for (const hlo::Type& type : *types) {
+      add(digest, type);
+      unsized.add(static_cast<uint64_t>(type.dtype)).add(type.rank());
+    }
   }
+  form = unsized.high;
 }
 
 }  // namespace torch_tpu::ops

@@ -61,6 +61,8 @@ struct Operation {
   std::vector<Guard> guards;
   bool has_checks = false;
   Digest digest;
+  /// The same, less all that may follow from sizes.
+  uint64_t form = 0;
 
   /// Lowers it once on a scratch builder, which throws Error for arguments that it cannot take.
   void complete(const Target& target);

@@ -24,7 +24,7 @@ auto end_simulated_step() {
   const Simulation::Log log = Simulation::current()->take_log();
   std::vector<std::tuple<std::string, size_t, int64_t>> launches;
   for (const auto& [program, other_bytes] : log.launches) {
-    launches.emplace_back(program->text, program->argument_count, other_bytes);
+    launches.emplace_back(program->code->text, program->code->argument_count, other_bytes);
   }
   std::vector<std::string> placeholders;
   for (const hlo::Type& type : log.placeholders) placeholders.push_back(str(type.dtype, type.dims));

@@ -9,6 +9,7 @@
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/registration.h"
+#include "graph/preparation.h"
 #include "graph/recorder.h"
 #include "graph/runtime.h"
 #include "python/errors.h"
@@ -31,6 +32,9 @@ py::dict stats() {
   values["launches"] = counters.launches.load();
   values["host_syncs"] = counters.host_syncs.load();
   values["donated_buffers"] = counters.donated_buffers.load();
+  values["padded_launches"] = counters.padded_launches.load();
+  values["useful_flops"] = counters.useful_flops.load();
+  values["padding_flops"] = counters.padding_flops.load();
   values["pending_ops"] = counters.pending_nodes.load();
   values["buffer_bytes"] = counters.buffer_bytes.load();
   values["cpu_fallbacks"] = device::fallback_counts();
@@ -41,7 +45,8 @@ void reset_stats() {
   graph::Stats& counters = graph::stats();
   for (auto* counter :
        {&counters.compiles, &counters.compile_nanoseconds, &counters.disk_cache_hits,
-        &counters.launches, &counters.host_syncs, &counters.donated_buffers}) {
+        &counters.launches, &counters.host_syncs, &counters.donated_buffers,
+        &counters.padded_launches, &counters.useful_flops, &counters.padding_flops}) {
     *counter = 0;
   }
   device::reset_fallback_counts();
@@ -77,6 +82,7 @@ void bind_runtime(py::module_& m) {
   m.def("device_memory", [](int index) { return Runtime::get().device(index).memory_bytes; });
   m.def("synchronize", &graph::synchronize, WithoutGil());
   m.def("finish", &graph::finish, WithoutGil());
+  m.def("forget_sizes", &graph::forget_sizes, WithoutGil());
   m.def("stats", &stats);
   m.def("reset_stats", &reset_stats);
   m.attr("LAUNCH_BLOCKING") = static_cast<int>(graph::EagerMode::DeferNeverAndLaunchBlocking);

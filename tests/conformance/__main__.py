@@ -16,11 +16,22 @@ from conformance.workers import run_in_parallel
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {"TORCH_TPU_FALLBACK": "warn", "TORCH_TPU_CACHE_DIR": "", "TPU_SKIP_MDS_QUERY": "1"}
-#: "plugin" runs on TORCH_TPU_PLATFORM, and "v5e" rehearses for that chip.
-STAGES = {"plugin": {"TORCH_TPU_TARGET": ""}, "v5e": {"TORCH_TPU_TARGET": "v5e"}}
+#: "plugin" runs on TORCH_TPU_PLATFORM, and "v5e" rehearses for that chip. "bounded" runs op_db's
+#: float32 samples padded, on the plugin.
+STAGES = {
+    "plugin": {"TORCH_TPU_TARGET": ""},
+    "v5e": {"TORCH_TPU_TARGET": "v5e"},
+    "bounded": {"TORCH_TPU_TARGET": ""},
+}
+
+
+def cases_of(stage, cases):
+    return [case for case in cases if stage != "bounded" or case.is_run_bounded()]
 
 
 def options_for(stage, case, limit):
+    if stage == "bounded":
+        return {"limit": limit, "padded": True}
     if stage == "plugin":
         return {"limit": limit, "variants": 4 if case.dtype == "float32" else 1}
     known_slow = "compile time" in expected_failures(case)
@@ -74,8 +85,8 @@ def main():
 
     failed = 0
     for stage in args.stages:
-        due = [case for case in cases if not done(stage, case, args.samples)]
-        print(f"{stage}: {len(due)} of {len(cases)} cases to run", flush=True)
+        due = [case for case in cases_of(stage, cases) if not done(stage, case, args.samples)]
+        print(f"{stage}: {len(due)} of {len(cases_of(stage, cases))} cases to run", flush=True)
         jobs = [(case, options_for(stage, case, limit(stage, case))) for case in due]
         for case, outcome in run_in_parallel(jobs, args.jobs, ENVIRONMENT | STAGES[stage]):
             outcomes[stage, str(case)] = outcome = outcome | {"samples": limit(stage, case)}
@@ -86,7 +97,7 @@ def main():
             for surprise in found:
                 print(f"{stage} {case}, {surprise}\n", flush=True)
     print(f"{failed} cases did not go as expected")
-    if all(done(stage, case, args.samples) for stage in STAGES for case in everything):
+    if all(done(stage, case, args.samples) for stage in STAGES for case in cases_of(stage, everything)):
         print(f"Wrote {report.write(everything, outcomes, ROOT / 'docs' / 'operators.md')}")
         args.results.rename(args.results.with_suffix(".finished"))
     sys.exit(1 if failed else 0)

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from conformance import foreach, modules, operators, optimizers
+from conformance import bounded, foreach, modules, operators, optimizers
+from conformance.expected import expected_failures
 from conformance.running import run_trials
+from torch_tpu import _C
 
 DATABASES = {"op": operators, "foreach": foreach, "module": modules, "optim": optimizers}
 DTYPES = "float32 bfloat16 float16 float64 int64 int32 uint8 bool complex64".split()  # noqa: SIM905
@@ -19,8 +21,15 @@ class Case(NamedTuple):
     def __str__(self):
         return "-".join(self)
 
-    def run(self, limit, variants, most_seconds=None):
+    def is_run_bounded(self):
+        kind = self.database, self.dtype
+        return kind == ("op", "float32") and not expected_failures(self) & {"*", "forward"}
+
+    def run(self, limit, variants=0, most_seconds=None, padded=False):
         """`limit` samples forward and backward, or all; `variants` in each of the other ways."""
+        _C.forget_sizes()
+        if padded:
+            return bounded.run(self.name, getattr(torch, self.dtype), limit)
         database = DATABASES[self.database]
         trials = database.trials(self.name, getattr(torch, self.dtype), limit, variants)
         return run_trials(trials, most_seconds)

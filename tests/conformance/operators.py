@@ -126,20 +126,37 @@ def _rearranged(sample, arrange):
     return changed
 
 
+def _passes(name, dtype):
+    entry = ENTRIES[name]
+    backward = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
+    return ("forward", "backward")[: 1 + backward]
+
+
+def samples_of(name, dtype):
+    torch.manual_seed(0)
+    backward = "backward" in _passes(name, dtype)
+    return list(ENTRIES[name].sample_inputs("cpu", dtype, requires_grad=backward))
+
+
+def _trial(name, dtype, sample, aspects, call=_call, **options):
+    entry = ENTRIES[name]
+    stages = functools.partial(call, entry, sample)
+    options.setdefault("agreement", _agreement(name, sample))
+    return Trial(
+        sample.summary(), aspects, stages, tolerance=own_tolerance(entry, dtype), **options
+    )
+
+
+def plain_trial(name, dtype, sample):
+    return _trial(name, dtype, sample, _passes(name, dtype))
+
+
 def trials(name, dtype, limit, variants):
     """`limit` samples forward and backward, or all; and `variants` in each of the other ways."""
     entry = ENTRIES[name]
-    backward = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
-    passes = ("forward", "backward")[: 1 + backward]
-    torch.manual_seed(0)
-    samples = list(entry.sample_inputs("cpu", dtype, requires_grad=backward))
-
-    def trial(sample, aspects, call=_call, **options):
-        stages = functools.partial(call, entry, sample)
-        options.setdefault("agreement", _agreement(name, sample))
-        return Trial(
-            sample.summary(), aspects, stages, tolerance=own_tolerance(entry, dtype), **options
-        )
+    passes = _passes(name, dtype)
+    samples = samples_of(name, dtype)
+    trial = functools.partial(_trial, name, dtype)
 
     yield from (trial(sample, passes) for sample in some(samples, limit, f"{dtype}{name}"))
     if not variants:
@@ -150,7 +167,7 @@ def trials(name, dtype, limit, variants):
         changed = _rearranged(sample, _permuted if i % 2 else noncontiguous_like)
         yield trial(
             changed,
-            ("noncontiguous", "noncontiguous backward")[: 1 + backward],
+            ("noncontiguous", "noncontiguous backward")[: len(passes)],
             checks_errors=False,
             has_fixed_strides=not _BY_BACKEND.match(name),
         )

@@ -46,6 +46,19 @@ def _samples(outcomes, stage, cases):
     return "every sample" if fewest is None else f"{fewest} of each entry's samples"
 
 
+def _padded(cases, outcomes):
+    trials = {case.name: outcomes["bounded", str(case)]["trials"].get("forward") for case in cases}
+    never = sorted(name for name, count in trials.items() if not count)
+    return [
+        "### With bounded sizes",
+        f"With {_samples(outcomes, 'bounded', cases)} in float32, {len(trials) - len(never)} of "
+        f"op_db's entries ran padded with NaN, forward and backward, in "
+        f"{sum(filter(None, trials.values()))} samples. The others compute nothing, take no other "
+        "size, or are compiled for their exact shapes:",
+        _names(" ".join(never)),
+    ]
+
+
 def _tables(cases, outcomes):
     rows = []
     for database in DATABASES:
@@ -64,6 +77,7 @@ def _tables(cases, outcomes):
         f"{_samples(outcomes, 'v5e', single)} in float32, and "
         f"{_samples(outcomes, 'v5e', others)} in the others.",
         table(header.split(","), rows),
+        *_padded([case for case in cases if case.is_run_bounded()], outcomes),
         "### Ops that run on the CPU",
         table(
             ["Ops", "Dtypes", "Reason"],

@@ -1,0 +1,44 @@
+// The programs that have one structure, and the buckets that serve them.
+#pragma once
+
+#include <memory>
+#include <unordered_set>
+
+#include "bounds/choice.h"
+
+namespace torch_tpu::bounds {
+
+struct Bucket {
+  std::shared_ptr<const Plan> plan;
+  Dims bounds;
+};
+
+class Family {
+ public:
+  struct Place {
+    std::shared_ptr<const Bucket> bucket;
+    Dims lengths;
+    bool is_new = false;
+    bool is_loose = false;  // and should be chosen again if the family turns out to run often
+  };
+
+  struct Circumstances {
+    std::vector<const Padding*> arguments;  // as for find_pins
+    bool sizes_are_changing = false;
+    bool runs_seldom = false;
+  };
+
+  /// Where a program belongs, unless its family has come in too few sizes to be padded.
+  std::optional<Place> place(const Outline& outline, const Circumstances& circumstances);
+  /// Offers a new bucket, which has been compiled, to later programs.
+  void add(std::shared_ptr<const Bucket> bucket);
+
+ private:
+  Variation variation_;
+  std::unordered_set<Digest, Digest::Hash> exact_sizes_;
+  std::vector<std::shared_ptr<const Bucket>> buckets_;
+  double total_work_ = 0;
+  int64_t placed_ = 0;
+};
+
+}  // namespace torch_tpu::bounds

@@ -1,0 +1,59 @@
+#include "bounds/outline.h"
+
+#include <algorithm>
+
+namespace torch_tpu::bounds {
+
+Outline::Outline(const hlo::Builder& builder, const hlo::Values& results)
+    : builder_(builder),
+      function_(builder.function(results)),
+      needed_(builder.needed(results)),
+      places_(builder.value_count()),
+      ordinals_(builder.value_count()) {
+  take(function_);
+}
+
+void Outline::define(hlo::Value value) {
+  const hlo::Type& type = value.type();
+  places_[value.id()] = numbers_.size();
+  ordinals_[value.id()] = defined_++;
+  structure_.add(static_cast<uint64_t>(type.dtype) | type.dims.size() << 8);
+  for (int64_t size : type.dims) {
+    structure_.add(std::min<int64_t>(size, 2));
+    sizes_.add(size);
+    numbers_.push_back(size);
+  }
+}
+
+void Outline::use(const hlo::Values& values) {
+  structure_.add(values.size());
+  for (hlo::Value value : values) structure_.add(ordinals_[value.id()]);
+}
+
+void Outline::take(const hlo::Region& region) {
+  for (hlo::Value argument : region.arguments) define(argument);
+  for (const hlo::Instruction* instruction : region.body) {
+    if (!needs(*instruction)) continue;
+    structure_.add(instruction->op);
+    use(instruction->operands);
+    if (instruction->amounts.empty()) structure_.add(instruction->attributes);
+    for (const Dims& list : instruction->lists) structure_.add(list);
+    for (const hlo::Region& inner : instruction->regions) take(inner);
+    numbers_.insert(numbers_.end(), instruction->amounts.begin(), instruction->amounts.end());
+    for (hlo::Value result : instruction->results) define(result);
+  }
+  use(region.results);
+}
+
+void Outline::for_each(const std::function<void(const hlo::Instruction&)>& visit) const {
+  const std::function<void(const hlo::Region&)> walk = [&](const hlo::Region& region) {
+    for (const hlo::Instruction* instruction : region.body) {
+      if (!needs(*instruction)) continue;
+      visit(*instruction);
+      std::ranges::for_each(instruction->regions, walk);
+    }
+  };
+  walk(function_);
+}
+
+}  // namespace torch_tpu::bounds

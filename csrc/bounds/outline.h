@@ -1,0 +1,50 @@
+// A program for exact sizes, taken apart into its structure and the numbers that sizes may change.
+#pragma once
+
+#include <functional>
+
+#include "base/digest.h"
+#include "hlo/builder.h"
+
+namespace torch_tpu::bounds {
+
+using hlo::Dims;
+
+/// Valid while its builder is.
+class Outline {
+ public:
+  Outline(const hlo::Builder& builder, const hlo::Values& results);
+
+  const hlo::Builder& builder() const { return builder_; }
+  const hlo::Region& function() const { return function_; }
+  bool needs(const hlo::Instruction& instruction) const { return instruction.among(needed_); }
+  /// Visits the needed instructions in order, those inside others too.
+  void for_each(const std::function<void(const hlo::Instruction&)>& visit) const;
+
+  /// Equal for programs that differ only in `numbers`. Sizes of 0 and 1 are structure, since they
+  /// decide what is empty and what broadcasts.
+  const Digest& structure() const { return structure_; }
+  /// Stands for every size.
+  const Digest& sizes() const { return sizes_; }
+  /// Each size of each value, and each amount of each instruction.
+  const Dims& numbers() const { return numbers_; }
+  size_t place_of_size(hlo::Value value, int64_t axis) const { return places_[value.id()] + axis; }
+  size_t place_of_amount(const hlo::Instruction& instruction, size_t i) const {
+    return places_[instruction.results[0].id()] - instruction.amounts.size() + i;
+  }
+
+ private:
+  void define(hlo::Value value);
+  void use(const hlo::Values& values);
+  void take(const hlo::Region& region);
+
+  const hlo::Builder& builder_;
+  hlo::Region function_;
+  std::vector<bool> needed_;
+  Digest structure_, sizes_;
+  Dims numbers_;
+  std::vector<uint32_t> places_, ordinals_;  // by a value's id
+  uint32_t defined_ = 0;
+};
+
+}  // namespace torch_tpu::bounds

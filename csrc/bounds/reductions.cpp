@@ -1,0 +1,187 @@
+// The rewriter's rules for instructions that combine or compare elements along an axis.
+#include <algorithm>
+
+#include "base/error.h"
+#include "bounds/rewriter.h"
+#include "ops/common.h"
+
+namespace torch_tpu::bounds {
+namespace {
+
+using hlo::DType;
+using hlo::Term;
+using hlo::Value;
+using hlo::Values;
+
+// The high padding with which `window` fits `count` times along axis `i`, of `size`.
+int64_t high_for(const hlo::Window& window, size_t i, int64_t size, int64_t count) {
+  const auto extent = [](int64_t n, int64_t dilation) { return ((n - 1) * dilation) + 1; };
+  return ((count - 1) * window.strides[i]) + extent(window.sizes[i], window.dilations[i]) -
+         extent(size, window.base_dilations[i]) - window.low[i];
+}
+
+hlo::Window window_of(const hlo::Instruction& instruction) {
+  const std::vector<Dims>& lists = instruction.lists;
+  return hlo::Window{.strides = lists[0], .base_dilations = lists[1], .dilations = lists[2]}
+      .completed(lists[0].size());
+}
+
+}  // namespace
+
+Value Rewriter::filled(Value exact, const Dims& axes, const Term& fill) const {
+  Value x = values_[exact.id()];
+  for (int64_t axis : axes) x = axes_.fill_padding(x, axis, layout(exact, axis), fill);
+  return x;
+}
+
+Value Rewriter::compacted(Value exact, const Dims& axes, const Term& fill) const {
+  Value x = values_[exact.id()];
+  for (int64_t axis : axes) {
+    const Layout& along = layout(exact, axis);
+    if (is_fixed(along)) continue;
+    x = axes_.compact(x, axis, along);
+    x = select(
+        ops::along(hlo::iota(x.builder(), {DType::I32, {x.size(axis)}}, 0) < axes_.length(along), x,
+                   axis),
+        x, fill);
+  }
+  return x;
+}
+
+Value Rewriter::spread(Value x, const Dims& axes, Value exact) const {
+  for (int64_t axis : axes) x = axes_.spread(x, axis, layout(exact, axis));
+  return x;
+}
+
+// StableHLO may use an initial value any number of times, so it is neutral.
+Values Rewriter::reduce(const Instruction& instruction) {
+  Values given = operands(instruction);
+  const size_t count = given.size() / 2;
+  for (size_t i = 0; i < count; ++i) {
+    given[i] = filled(instruction.operands[i], instruction.axes, given[count + i]);
+  }
+  return copy(instruction, given);
+}
+
+// Both sides are filled, since 0 times NaN is NaN.
+Values Rewriter::dot_general(const Instruction& instruction) {
+  return copy(instruction, {filled(instruction.operands[0], instruction.lists[0], 0),
+                            filled(instruction.operands[1], instruction.lists[1], 0)});
+}
+
+Values Rewriter::convolution(const Instruction& instruction) {
+  const hlo::ConvolutionLayout roles{instruction.lists[3], instruction.lists[4],
+                                     instruction.lists[5]};
+  const int64_t feature_groups = instruction.lists[6][0];
+  const int64_t batch_groups = instruction.lists[6][1];
+  const Value input = instruction.operands[0];
+  const Value kernel = instruction.operands[1];
+  const Value result = instruction.results[0];
+  require((feature_groups == 1 || is_fixed(layout(input, roles.input[1]))) &&
+              (batch_groups == 1 || is_fixed(layout(input, roles.input[0]))) &&
+              (feature_groups * batch_groups == 1 || is_fixed(layout(kernel, roles.kernel[0]))),
+          "groups take no bounds");
+  const auto spatial = [](const Dims& axes) { return Dims(axes.begin() + 2, axes.end()); };
+  const auto operand = [&](Value exact, const Dims& axes) {
+    return axes_.fill_padding(compacted(exact, spatial(axes), 0), axes[1], layout(exact, axes[1]),
+                              0);
+  };
+  const Value x = operand(input, roles.input);
+  const Value weights = operand(kernel, roles.kernel);
+  hlo::Window window = window_of(instruction);
+  for (size_t i = 0; i < window.sizes.size(); ++i) {
+    window.sizes[i] = weights.size(roles.kernel[2 + i]);
+    window.low[i] = fixed_amount(instruction, i);
+    window.high[i] = high_for(window, i, x.size(roles.input[2 + i]),
+                              axes_.bound(layout(result, roles.output[2 + i])));
+  }
+  const auto precision = static_cast<hlo::Precision>(instruction.lists[6][2]);
+  return {spread(hlo::convolution(x, weights, roles, window, feature_groups, batch_groups,
+                                  precision, result.dtype()),
+                 spatial(roles.output), result)};
+}
+
+Values Rewriter::reduce_window(const Instruction& instruction) {
+  const Value input = instruction.operands[0];
+  const Value result = instruction.results[0];
+  const int64_t rank = input.rank();
+  hlo::Window window = window_of(instruction);
+  Dims windowed;
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    const Layout& from = layout(input, axis);
+    const Layout& to = layout(result, axis);
+    const size_t size_index = (2 * rank) + axis;
+    const bool in_step = from == to && window.strides[axis] == 1 && window.dilations[axis] == 1 &&
+                         window.base_dilations[axis] == 1 &&
+                         amount(instruction, rank + axis).integer == 0;
+    const Quantity size = plan_.variation().at(outline_.place_of_amount(instruction, size_index));
+    if (in_step && plan_.layout(size) == from) {  // a running sum, say
+      window.sizes[axis] = axes_.bound(from);
+      window.low[axis] = window.sizes[axis] - 1;
+    } else {
+      window.sizes[axis] = fixed_amount(instruction, size_index);
+      window.low[axis] = fixed_amount(instruction, axis);
+    }
+    if (in_step && window.sizes[axis] == 1) continue;
+    windowed.push_back(axis);
+    window.high[axis] =
+        std::max<int64_t>(high_for(window, axis, axes_.bound(from), axes_.bound(to)), 0);
+  }
+  const Values given = operands(instruction);
+  const Values inits(given.begin() + (std::ssize(given) / 2), given.end());
+  Values inputs;
+  for (Value init : inits)
+    inputs.push_back(compacted(instruction.operands[inputs.size()], windowed, init));
+  Values results = hlo::reduce_window(inputs, inits, window, [&](Values a, const Values& b) {
+    a.insert(a.end(), b.begin(), b.end());
+    return inline_region(instruction.regions[0], a);
+  });
+  for (Value& each : results) each = spread(each, windowed, result);
+  return results;
+}
+
+Values Rewriter::select_and_scatter(const Instruction& instruction) {
+  const std::vector<Dims>& window = instruction.lists;
+  for (int64_t axis = 0; axis < instruction.operands[0].rank(); ++axis) {
+    require(is_fixed(layout(instruction.operands[0], axis)) ||
+                Dims{window[0][axis], window[1][axis], window[2][axis], window[3][axis]} ==
+                    Dims{1, 1, 0, 0},
+            "windows take no bounds");
+  }
+  return copy(instruction, operands(instruction));
+}
+
+// One more key puts the padding last.
+Values Rewriter::sort(const Instruction& instruction) {
+  const int64_t axis = instruction.axes[0];
+  const Layout& along = layout(instruction.operands[0], axis);
+  Values inputs = operands(instruction);
+  if (is_fixed(along)) return copy(instruction, inputs);
+  const size_t count = inputs.size();
+  inputs.push_back(ops::along(axes_.valid(along), inputs[0], axis));
+  Values results = hlo::sort(inputs, axis, [&](const Values& left, const Values& right) {
+    Values pairs;
+    for (size_t i = 0; i < count; ++i) pairs.insert(pairs.end(), {left[i], right[i]});
+    return left.back() & (~right.back() | inline_region(instruction.regions[0], pairs)[0]);
+  });
+  results.pop_back();
+  for (Value& each : results) each = axes_.spread(each, axis, along);
+  return results;
+}
+
+// Of equal elements the first is taken, so the padding may equal the least of them.
+Values Rewriter::top_k(const Instruction& instruction) {
+  const Value exact = instruction.operands[0];
+  const int64_t k = fixed_amount(instruction, 0);
+  const Dims last{exact.rank() - 1};
+  if (is_fixed(layout(exact, last[0]))) return hlo::top_k(values_[exact.id()], k);
+  require(exact.dtype() == DType::F32, "top_k takes bounds only in float32");
+  // It orders by bits, in which a NaN with a sign is below -inf.
+  const Value x = compacted(exact, last, -ops::kInfinity);
+  const Value below = ops::any(is_nan(x) & ops::sign_bit(x), last);
+  const Value least = bitcast_convert(hlo::constant(x.builder(), DType::I32, -1), DType::F32);
+  return hlo::top_k(
+      compacted(exact, last, select(ops::unreduce(below, x, last), least, -ops::kInfinity)), k);
+}
+
+}  // namespace torch_tpu::bounds

@@ -1,0 +1,156 @@
+#include "graph/preparation.h"
+
+#include <unordered_set>
+
+#include "base/interruption.h"
+#include "graph/buckets.h"
+#include "graph/mappings.h"
+#include "graph/simulation.h"
+
+namespace torch_tpu::graph {
+namespace {
+
+using Operations = std::vector<std::shared_ptr<const ops::Operation>>;
+
+struct Caches {
+  ProgramCache programs;
+  Buckets buckets;
+  Memo<bool> too_large_to_pad{256};
+};
+
+Caches& caches() {
+  static auto& all = *new Caches;  // executables must not be destroyed after their plugin
+  return all;
+}
+
+ProgramCache& programs() {
+  return Simulation::current() == nullptr ? caches().programs : Simulation::current()->programs();
+}
+
+// XLA's message seldom says which op it refused, so each is tried alone.
+std::string culprit(const Operations& operations) {
+  const Runtime& runtime = Runtime::get();
+  std::unordered_set<Digest, Digest::Hash> tried;
+  for (const auto& operation : operations) {
+    if (!tried.insert(operation->digest).second) continue;
+    ops::Translation translation(runtime.target());
+    const hlo::Values results = lower_alone(*operation, translation);
+    if (!runtime.compiler().accepts(translation.builder().text(results))) return operation->name;
+  }
+  return {};
+}
+
+// The CPU plugin would allocate whatever a program asks for, and have the process killed.
+void check_memory(const Program& program, const Device& device) {
+  Code& code = *program.code;
+  try {
+    code.memory_bytes = code.executable.executable().memory_use().total();
+  } catch (const Error&) {
+    return;  // the statistics are optional in PJRT
+  }
+  require<Error::Kind::OutOfMemory>(
+      code.memory_bytes <= device.memory_bytes, "tpu out of memory: ", *program.name, " needs ",
+      code.memory_bytes, " bytes, and the device has ", device.memory_bytes);
+}
+
+void compile(Lock& lock, bool unlock, const Program& program, const Cut& cut,
+             const Device& device) {
+  const Runtime& runtime = Runtime::get();
+  Code& code = *program.code;
+  if (runtime.client().platform_name() == "cpu" && mappings_run_short(code.text)) caches() = {};
+  Operations operations;
+  for (const Node* node : cut.nodes) operations.push_back(node->operation);
+  std::optional<Unlocked> unlocked;
+  std::optional<Uninterrupted> uninterrupted;
+  if (unlock) {
+    unlocked.emplace(lock);
+  } else {
+    uninterrupted.emplace();
+  }
+  try {
+    code.executable = runtime.compiler().compile(std::exchange(code.text, {}), code.argument_count);
+  } catch (const Error& error) {
+    const std::string op = error.kind() == Error::Kind::OutOfMemory ? "" : culprit(operations);
+    throw Error(error.kind(),
+                str(op.empty() ? *program.name : op, " could not be compiled: ", error.what()));
+  }
+  check_memory(program, device);
+}
+
+}  // namespace
+
+std::shared_ptr<Program> find_program(const Cut& cut) {
+  std::shared_ptr<Program> program = programs().find(cut);
+  return program && Buckets::outdated(*program) ? nullptr : program;
+}
+
+void count_launch(Program& program) {
+  ++stats().launches;
+  caches().buckets.count(program);
+}
+
+void forget_sizes() {
+  const Lock lock = lock_graph();
+  caches().buckets = {};
+  caches().programs.forget_padded();
+}
+
+std::optional<size_t> known_step_end(const Cut& cut) {
+  const std::vector<Digest> forms = cut.forms();
+  Buckets& buckets = caches().buckets;
+  const bool padding = Simulation::current() == nullptr;
+  for (size_t count = cut.nodes.size() - 1; count >= cut.backward_end; --count) {
+    const Digest& form = forms[count - 1];
+    if (!programs().knows(cut.digests[count - 1]) && !(padding && buckets.knows(form))) continue;
+    const Cut step({cut.nodes.begin(), cut.nodes.begin() + static_cast<ptrdiff_t>(count)});
+    const bool known = programs().find(step) || (padding && buckets.sibling(step, form));
+    return known ? std::optional(cut.nodes[count]->position) : std::nullopt;
+  }
+  return std::nullopt;
+}
+
+std::vector<size_t> prepare(Lock& lock, const Cut& cut, const Device& device, Preparation how) {
+  const Digest digest = cut.digests.back();
+  const Digest form = cut.forms().back();
+  const Simulation* simulation = Simulation::current();
+  const std::shared_ptr<Program> outdated = programs().find(cut);
+  const bool may_pad = simulation == nullptr && !(outdated && outdated->fit->settled) &&
+                       caches().too_large_to_pad.find(digest) == nullptr;
+  const ops::Target& target =
+      simulation == nullptr ? Runtime::get().target() : simulation->target();
+  std::optional<Lowered> lowered;
+  std::shared_ptr<Program> program;
+  if (const auto sibling = simulation == nullptr ? caches().buckets.sibling(cut, form) : nullptr) {
+    program = std::make_shared<Program>(cut, lowered.emplace(cut, sibling->outputs, target));
+    program->regretted = sibling->regretted;
+  }
+  if (!program || !program->serves(cut)) {
+    program = std::make_shared<Program>(cut, lowered.emplace(cut, cut.outputs, target));
+  }
+
+  Buckets::Verdict verdict;
+  if (may_pad) verdict = caches().buckets.place(cut, form, *lowered, *program);
+  if (how.may_split && !verdict.cuts.empty()) {
+    for (size_t& each : verdict.cuts) each = cut.nodes[each]->position;
+    return verdict.cuts;
+  }
+  if (!program->code) {
+    program->code = std::make_shared<Code>(lowered->translation.builder(), lowered->results,
+                                           lowered->donations);
+  }
+  try {
+    if (simulation == nullptr && !program->code->executable) {
+      compile(lock, how.may_unlock, *program, cut, device);
+    }
+  } catch (const Error& error) {
+    if (!program->fit || error.kind() != Error::Kind::OutOfMemory) throw;
+    caches().too_large_to_pad.insert(digest, true);
+    return {};
+  }
+  if (verdict.keep) verdict.keep();
+  if (program->fit) caches().buckets.add_sibling(form, program);
+  programs().insert(digest, program);
+  return {};
+}
+
+}  // namespace torch_tpu::graph

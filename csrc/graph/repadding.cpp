@@ -1,0 +1,74 @@
+#include "graph/repadding.h"
+
+#include "base/interruption.h"
+#include "base/memo.h"
+#include "graph/runtime.h"
+
+namespace torch_tpu::graph {
+namespace {
+
+using bounds::Padding;
+
+// A move goes through the host, which needs no program, until it has cost about as much as a
+// compile.
+struct Move {
+  int64_t times = 0, bytes = 0;
+  pjrt::LoadedExecutable executable;
+
+  bool deserves_program() const { return times > 256 || bytes > int64_t{256} << 20; }
+};
+
+bool same(const std::shared_ptr<const Padding>& a, const std::shared_ptr<const Padding>& b) {
+  return a == b || (a && b && *a == *b);
+}
+
+pjrt::Buffer move(const Array& array, const Padding& to, int device) {
+  static auto& moves = *new Memo<Move>(1024);
+  Runtime& runtime = Runtime::get();
+  const hlo::Type& type = *array.type;
+  const Padding from = array.padding ? *array.padding : Padding::none(type.dims);
+  Digest key = Digest().add(static_cast<uint64_t>(type.dtype)).add(from.bounds).add(to.bounds);
+  if (from.lengths != to.lengths) key.add(from.lengths).add(to.lengths);
+  Move& move = moves[key];
+  ++move.times;
+  move.bytes += type.bytes();
+
+  const Uninterrupted holding_the_lock;
+  if (!move.deserves_program()) {
+    if (!array.uploaded) ++stats().host_syncs;
+    std::vector<std::byte> bytes(type.bytes());
+    read(array, bytes);
+    return runtime.upload(device, {type.dtype, to.bounds}, to.apply(type.dtype, bytes).data());
+  }
+  if (!move.executable) {
+    move.executable = runtime.compiler().compile(repadding_program(type.dtype, from, to), 1);
+  }
+  ++stats().launches;
+  return std::move(
+      move.executable.launch(runtime.device(device).handle, std::array{array.buffer.get()}, {}, 1)
+          .outputs[0]);
+}
+
+}  // namespace
+
+const pjrt::Buffer& buffer_with(const std::shared_ptr<const Padding>& padding, Array& array,
+                                int device) {
+  if (same(padding, array.padding)) return array.buffer;
+  if (!array.repadded || !same(padding, array.repadded->padding)) {
+    pjrt::Buffer moved = move(array, padding ? *padding : Padding::none(array.type->dims), device);
+    array.repadded = std::make_unique<Array::Repadded>(Array::Repadded{padding, std::move(moved)});
+  }
+  return array.repadded->buffer;
+}
+
+void read(const Array& array, std::span<std::byte> destination) {
+  if (!array.padding) {
+    array.buffer.read(destination);
+    return;
+  }
+  std::vector<std::byte> padded(hlo::Type{array.type->dtype, array.padding->bounds}.bytes());
+  array.buffer.read(padded);
+  array.padding->strip(padded, destination);
+}
+
+}  // namespace torch_tpu::graph

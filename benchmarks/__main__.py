@@ -44,6 +44,8 @@ def _parse() -> argparse.Namespace:
 
     args = parser.parse_args()
     args.cases = [(w, d) for w in args.workloads for d in args.dtypes if d in WORKLOADS[w].dtypes]
+    if args.command != "time":
+        args.cases = [(w, d) for w, d in args.cases if not WORKLOADS[w].only_timed_on]
     able = {"time": TIMED, "price": PRICED, "export": XLA_PEERS}[args.command]
     args.runners = [runner for runner in args.runners if runner in able]
     if not args.cases:
@@ -73,7 +75,9 @@ def _compare(args: argparse.Namespace) -> bool:
     for index, (workload, dtype) in enumerate(args.cases, start=1):
         print(f"[{index}/{len(args.cases)}] {workload}, {dtype}", file=sys.stderr)
         if args.command == "time":
-            rows += timing.measure(workload, dtype, args.runners, args.rounds)
+            able = WORKLOADS[workload].only_timed_on or args.runners
+            if runners := [runner for runner in args.runners if runner in able]:
+                rows += timing.measure(workload, dtype, runners, args.rounds)
         else:
             rows += pricing.measure(workload, dtype, args.runners, args.chips, args.output)
         report.save(layout, rows, args.output)  # each time, so an interrupted run keeps its results

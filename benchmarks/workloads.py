@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +51,22 @@ class Decoder(nn.Module):
         logits = self.model.decode(tokens, self.position, cache)
         self.position.copy_((self.position + 1) % self.context)
         return logits
+
+
+class Generation(nn.Module):
+    """Hugging Face's `generate` as it comes, with a cache that grows and a read for each token."""
+
+    new_tokens = 200
+
+    def __init__(self) -> None:
+        import transformers
+
+        super().__init__()
+        self.model: Any = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        self.model.generation_config.update(eos_token_id=None, max_new_tokens=self.new_tokens)
+
+    def forward(self, first: Tensor) -> Tensor:
+        return self.model.generate(first, attention_mask=torch.ones_like(first))[:, 1:]
 
 
 class Chain(nn.Module):
@@ -120,6 +137,10 @@ def _decode(batch: int, length: int, width: int, vocab: int) -> Recipe:
     return Decoder(model, batch), lambda: (torch.randint(vocab, (batch, 1)),)
 
 
+def _generate() -> Recipe:
+    return Generation(), lambda: (torch.randint(1000, (1, 1)),)
+
+
 def _chain(rows: int, width: int) -> Recipe:
     return Chain(width), lambda: (torch.randn(rows, width),)
 
@@ -135,6 +156,7 @@ class Workload:
     chip: tuple[int, ...]  # and for pricing on a TPU
     steps: int  # in one timed round
     dtypes: tuple[str, ...] = ("float32", "bfloat16")
+    only_timed_on: tuple[str, ...] = ()  # if it is not for pricing, or not for every runner
 
 
 WORKLOADS = {
@@ -143,6 +165,7 @@ WORKLOADS = {
     "resnet": Workload(_resnet, (8, 64), (128, 224), steps=3),
     "bert": Workload(_bert, (8, 128, 256, 1024), (32, 512, 1024, 8192), steps=4),
     "decode": Workload(_decode, (8, 128, 256, 1024), (16, 1024, 1024, 8192), steps=32),
+    "generate": Workload(_generate, (), (), 1, ("float32",), ("tpu", "cpu", "jax")),
     "lstm": Workload(_lstm, (16, 32, 256, 1024), (256, 64, 1024, 8192), 8, ("float32",)),
     "chain": Workload(_chain, (1024, 1024), (8192, 8192), steps=16),
     # Being small is the point of this one, so it has a single size.

@@ -52,6 +52,16 @@ def test_some_samples(case, variants, worker):
     assert surprises(case, worker.run(case, options)) == []
 
 
+PADDED = "cumsum gather nn.functional.conv1d nn.functional.layer_norm scatter_add sort topk var"
+
+
+@pytest.mark.parametrize("name", PADDED.split())
+def test_some_samples_with_bounded_sizes(name, worker):
+    case = Case("op", name, "float32")
+    outcome = worker.run(case, options_for("bounded", case, 3))
+    assert (outcome["failures"], set(outcome["trials"])) == ({}, {"forward", "backward"})
+
+
 def test_the_lists_name_what_exists():
     for failure in FAILURES:
         for name in failure.names.split():

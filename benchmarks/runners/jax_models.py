@@ -133,6 +133,33 @@ def decode(p: Tree, b: Tree, tokens: Array, heads: int) -> Array:
     return _linear(p["head"], _layer_norm(p["norm"], x))
 
 
+def _gpt2_token(p: Tree, cache: Tree, token: Array, position: Array, heads: int) -> Array:
+    """The token after `token`, from Hugging Face's weights. It updates `cache`."""
+    x = p["wte"]["weight"][token] + p["wpe"]["weight"][position]
+    mask = (jnp.arange(cache[0][0].shape[1]) <= position).reshape(1, 1, 1, -1)
+    for block, held in zip(p["h"], cache, strict=True):
+        attention = {"qkv": block["attn"]["c_attn"], "out": block["attn"]["c_proj"]}
+        q, *new = _qkv(attention, _layer_norm(block["ln_1"], x), heads)
+        for i in (0, 1):
+            held[i] = lax.dynamic_update_slice_in_dim(held[i], new[i], position, axis=1)
+        x += _attend(attention, [q, *held], mask)
+        hidden = jax.nn.gelu(_linear(block["mlp"]["c_fc"], _layer_norm(block["ln_2"], x)))
+        x += _linear(block["mlp"]["c_proj"], hidden)
+    return jnp.einsum("btw,vw->btv", _layer_norm(p["ln_f"], x), p["wte"]["weight"]).argmax(-1)
+
+
+def generate(p: Tree, first: Array, heads: int, new_tokens: int) -> Array:
+    """Greedy decoding with a cache of fixed size, in a loop that never returns to the host."""
+
+    def step(state: tuple[Array, Tree], position: Array) -> tuple[tuple[Array, Tree], Array]:
+        token, cache = state
+        token = _gpt2_token(p, cache, token, position, heads)
+        return (token, cache), token[:, 0]
+
+    empty = jnp.zeros((len(first), new_tokens, heads, p["wte"]["weight"].shape[1] // heads))
+    return lax.scan(step, (first, [[empty, empty] for _ in p["h"]]), jnp.arange(new_tokens))[1].T
+
+
 def bert(p: Tree, tokens: Array, mask: Array, heads: int) -> Array:
     x = _layer_norm(p["norm"], _embed(p, tokens))
     for block in p["blocks"]:

@@ -45,6 +45,9 @@ def _apply(module: nn.Module, p: Tree, b: Tree, x: Array, *rest: Array) -> Array
             return jax_models.cross_entropy(_apply(module.model, p["model"], b["model"], x), *rest)
         case workloads.Decoder():
             return jax_models.decode(p["model"], b, x, module.model.heads)
+        case workloads.Generation():
+            gpt2, heads = p["model"]["transformer"], module.model.config.n_head
+            return jax_models.generate(gpt2, x, heads, module.new_tokens)
         case workloads.TinyOps():
             return jax_models.tiny_ops(p, x, module.repeats)
         case workloads.Chain():

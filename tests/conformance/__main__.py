@@ -97,7 +97,9 @@ def main():
             for surprise in found:
                 print(f"{stage} {case}, {surprise}\n", flush=True)
     print(f"{failed} cases did not go as expected")
-    if all(done(stage, case, args.samples) for stage in STAGES for case in cases_of(stage, everything)):
+    if all(
+        done(stage, case, args.samples) for stage in STAGES for case in cases_of(stage, everything)
+    ):
         print(f"Wrote {report.write(everything, outcomes, ROOT / 'docs' / 'operators.md')}")
         args.results.rename(args.results.with_suffix(".finished"))
     sys.exit(1 if failed else 0)

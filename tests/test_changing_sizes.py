@@ -1,0 +1,253 @@
+"""Programs whose sizes change: how many are compiled, and that padding never shows."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, assert_like_cpu, assert_matches, count, script_result
+
+import torch_tpu
+
+
+def on_both(function, *inputs, **tolerances):
+    assert_like_cpu(lambda device: function(*(x.to(device) for x in inputs)), **tolerances)
+
+
+def test_a_bucket_takes_one_compile():
+    weight = torch.randn(16, 16)
+    for rows in range(10, 120):
+        on_both(lambda x, w: (x @ w).softmax(0).mean(0), torch.randn(rows, 16), weight)
+    assert count("compiles") == 2
+    assert count("launches") == count("padded_launches") + 1 == 110
+
+
+def test_fixed_sizes_with_a_short_last_batch_are_never_padded():
+    for _ in range(3):
+        for rows in (32, 32, 32, 7):
+            on_both(lambda x: x.cos().mean(0), torch.randn(rows, 13))
+    assert (count("compiles"), count("padded_launches")) == (2, 0)
+
+
+def test_sizes_that_come_to_rest_get_an_exact_program():
+    def run(rows):
+        on_both(lambda x: x.tanh().var(0), torch.randn(rows, 11))
+
+    for rows in [5, 6, *[7] * 40]:
+        run(rows)
+    assert count("compiles") == 3
+    torch.tpu.reset_stats()
+    run(7)
+    assert (count("compiles"), count("padded_launches")) == (0, 0)
+
+
+def test_a_mask_that_selects_another_number_of_rows_each_time():
+    def train(device):
+        layer = torch.nn.Sequential(torch.nn.Linear(12, 9), torch.nn.BatchNorm1d(9)).to(device)
+        optimizer, losses = torch.optim.SGD(layer.parameters(), 0.05), []
+        for step in range(60):
+            x = torch.randn(200, 12).to(device)
+            loss = (layer(x[x[:, 0] > step % 7 / 5 - 0.5]) - 1).abs().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+            if step == 20:
+                settled = count("compiles")
+        assert count("compiles") == settled <= 8
+        return losses, layer.state_dict()
+
+    assert_like_cpu(train, rtol=1e-4, atol=1e-4)
+
+
+def test_a_padded_tensor_is_an_ordinary_one(tmp_path):
+    for length in (5, 6, 7):
+        x = torch.randn(3, length, 4)
+        y = x.to(DEVICE).flatten(0, 1).exp()
+        torch.tpu.synchronize()
+    assert count("padded_launches") == 2
+    expected = x.flatten(0, 1).exp()
+    assert (y.shape, y.stride()) == (expected.shape, expected.stride())
+    assert y.untyped_storage().nbytes() == expected.nbytes
+    torch.save(y, tmp_path / "y")
+    assert_matches([y, torch.load(tmp_path / "y"), copy.deepcopy(y)], [expected] * 3)
+    assert_matches(y.view(torch.uint8) + 0, y.cpu().view(torch.uint8))
+    assert torch_tpu.estimate(lambda: y.sum().item()).programs
+    y[2, 1:] = expected[2, 1:] = 5
+    assert_matches(y.resize_(30), expected.resize_(30))
+
+
+def test_a_padded_tensor_moves_between_devices():
+    source = """
+        for n in (5, 6, 7):
+            y = torch.arange(n, device="tpu:0") * 2
+            moved = y.to("tpu:1")
+        print(json.dumps([moved.tolist(), torch.tpu.stats()["padded_launches"]]))
+    """
+    assert script_result(source, TORCH_TPU_CPU_DEVICES=2) == [list(range(0, 14, 2)), 2]
+
+
+def test_draws_do_not_depend_on_padding():
+    def draw(length):
+        torch.manual_seed(1)
+        x = torch.ones(3, length, 5, device=DEVICE).flatten(0, 1)
+        return [y.cpu() for y in (F.dropout(x), torch.randn_like(x), x.multinomial(2))]
+
+    exact = draw(9)
+    torch_tpu._C.forget_sizes()
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_NEVER):
+        draw(11), draw(10)
+        torch.tpu.reset_stats()
+        assert_matches(draw(9), exact, rtol=0, atol=0)
+    assert count("padded_launches") >= 3
+
+
+def test_an_index_is_checked_against_the_true_size():
+    def pick(rows, index):
+        return torch.ones(rows, 3).to(DEVICE)[torch.tensor([0, index]).to(DEVICE)].cpu()
+
+    pick(5, 4), pick(6, 5)
+    with pytest.raises(IndexError, match="dimension of size 7"):
+        pick(7, 7)
+    assert count("padded_launches") == 2
+
+
+@pytest.mark.parametrize(
+    "exact_op",
+    [lambda x: torch.fft.rfft(x, dim=0).real, lambda x: F.adaptive_max_pool1d(x.T, 7).T],
+    ids=["takes no bounds", "has another structure for each size"],
+)
+def test_only_the_op_that_takes_no_bounds_is_compiled_again(exact_op):
+    def layers(x):
+        for _ in range(20):
+            x = (x - x.mean(0)).tanh() * 1.1
+        return x
+
+    def run(rows):
+        on_both(lambda x: layers(exact_op(layers(x))), torch.randn(rows, 3), rtol=1e-3, atol=1e-3)
+
+    for rows in (29, 31, 37, 41, 43, 47):
+        run(rows)
+    torch.tpu.reset_stats()
+    for rows in (53, 59, 61):
+        run(rows)
+    assert count("compiles") == 3
+    assert count("padded_launches") >= 3
+
+
+def test_a_move_between_paddings_gets_a_program_once_it_is_frequent():
+    for length in (5, 6, 7):
+        padded = torch.arange(length, device=DEVICE) + 1
+        torch.tpu.synchronize()
+    syncs = []
+    for step in range(900):
+        # It takes turns with other sizes, and so stays padded, for a reader that is exact.
+        padded = torch.arange(7 + step % 3, device=DEVICE) + 1
+        torch.tpu.synchronize()
+        if step % 3 == 0:
+            before = count("host_syncs")
+            assert padded.flip(0).cumsum(0)[-2].item() == 27
+            syncs.append(count("host_syncs") - before)
+    assert (syncs[0], syncs[-1]) == (2, 1)
+
+
+def test_the_check_of_a_mask_leaves_the_forward_pass_whole():
+    layer, mask = torch.nn.Embedding(9, 4).to(DEVICE), torch.ones(5).to(DEVICE)
+    hidden = layer(torch.tensor([1, 9]).to(DEVICE))
+    pending = count("pending_ops")
+    assert mask.all()
+    assert count("pending_ops") == pending
+    with pytest.raises(IndexError):
+        hidden.cpu()
+
+
+def test_an_evaluation_loop_that_reads_nothing_is_cut_at_each_batch():
+    def evaluate(device):
+        model = torch.nn.Sequential(*[torch.nn.Linear(6, 6) for _ in range(70)]).to(device)
+        with torch.no_grad():
+            return [model(torch.randn(rows, 6).to(device)).mean() for rows in range(7, 40)]
+
+    assert_like_cpu(evaluate)
+    assert count("launches") > 25
+    assert count("compiles") <= 4
+
+
+def weights(x, rows):
+    """A matrix of `x`'s width that depends on nothing but its shape."""
+    return (torch.arange(rows * x.size(-1)) % 5 / 5 - 0.4).view(rows, -1).to(x.device)
+
+
+def written(x):
+    y = x.clone()
+    y[1:, 1:-1] = x[:-1, 2:].sin()
+    return y
+
+
+def places(x):
+    return ((torch.arange(x.size(1) + 1) * 3) % x.size(1)).to(x.device)
+
+
+# Each takes and gives [batch, length, width], of which the first two change.
+STEPS = [
+    lambda x: x.tanh() + x.mean(1, keepdim=True),
+    lambda x: x - x.amax((0, 1)) + x.amin(1, keepdim=True),
+    lambda x: x * x.softmax(1) + x.log_softmax(0),
+    lambda x: x + x.logsumexp(1, keepdim=True) + x.std(),
+    lambda x: F.linear(x, weights(x, x.size(-1))),
+    lambda x: F.linear(x.transpose(0, 1), weights(x, x.size(-1))).transpose(0, 1),
+    lambda x: F.batch_norm(x.mT, None, None, training=True).mT,
+    lambda x: F.layer_norm(x, x.shape[1:]),
+    lambda x: x.sort(1).values,
+    lambda x: x.flatten(0, 1).sort(0, descending=True).values.view(x.shape),
+    lambda x: x + x.topk(2, 1).values.sum(1, keepdim=True),
+    lambda x: x.cumsum(1) / 4,
+    lambda x: x.flatten().cumsum(0).view(x.shape).sin(),
+    lambda x: x.flip(0, 1),
+    lambda x: x.flatten(0, 1).flip(0).view(x.shape),
+    lambda x: x.roll(2, 1),
+    lambda x: torch.cat([x, x[:, 1:].cos(), x[:, :1]], 1),
+    lambda x: x[:, 1:] - x[:, -1:],
+    lambda x: torch.cat([x[:, ::2], x[:, 1:2], x[:, :1]], 1),
+    lambda x: F.pad(x, (0, 0, 2, 1), value=0.5),
+    lambda x: F.pad(x.mT, (1, 2), "reflect").mT,
+    lambda x: x.reshape(x.size(1), x.size(0), -1),
+    lambda x: x.mT.reshape(x.shape),
+    lambda x: x.repeat(1, 2, 1),
+    written,
+    lambda x: x[:, places(x)],
+    lambda x: x.index_add(1, places(x)[1:], x.sin()),
+    lambda x: x + x.flatten(0, 1)[places(x)[1:]],
+    lambda x: (x @ x.mT).tril().softmax(-1) @ x,
+    lambda x: F.scaled_dot_product_attention(*[x[:, None]] * 3, is_causal=True)[:, 0],
+    lambda x: F.conv1d(x.mT, weights(x, 12).view(4, 4, 3), padding=1).mT,
+    lambda x: F.conv1d(x.mT, weights(x, 3).view(4, 1, 3), stride=2, padding=4, groups=4).mT,
+    lambda x: F.avg_pool1d(x.mT, 3, 1, 1, count_include_pad=False).mT,
+    lambda x: F.max_pool1d(x.mT, 3, 1, 1).mT,
+    lambda x: x + F.cross_entropy(x.flatten(0, 1), x.argmin(-1).flatten()),
+    lambda x: (
+        x + torch.rnn_tanh(x, x[None, :, 0], [weights(x, 4)] * 2, False, 1, 0, True, False, True)[0]
+    ),
+    lambda x: (x, x.sum().item())[0],
+]
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 10)) for seed in range(150)]
+)
+def test_random_sequences_of_ops(seed):
+    """Padding always holds NaN when it is made, so a leak would show. Ten seeds use every step."""
+    order = random.Random(seed // 10).sample(STEPS, len(STEPS))
+    chosen, sizes = order[seed % 10 :: 10], random.Random(seed)
+
+    def run(x):
+        y = x = x.detach().requires_grad_()
+        for step in chosen:
+            y = step(y)
+        loss = (y * torch.arange(y.numel(), device=y.device).view(y.shape).cos()).sum()
+        return y, torch.autograd.grad(loss, x)
+
+    for _ in range(6):
+        batch = sizes.randint(5, 7) if seed % 2 else 5
+        on_both(run, torch.randn(batch, sizes.randint(9, 30), 4), rtol=1e-3, atol=1e-3)
+    assert count("padded_launches") > 0

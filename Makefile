@@ -66,6 +66,7 @@ format: .venv/.dev
 bench: build .venv/.dev
 	$(BIN)/python -m benchmarks time $(ARGS)
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.host_cost
 	$(BIN)/python -m benchmarks price $(ARGS)
 
 clean:

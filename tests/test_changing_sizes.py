@@ -115,7 +115,10 @@ def test_an_index_is_checked_against_the_true_size():
 
 @pytest.mark.parametrize(
     "exact_op",
-    [lambda x: torch.fft.rfft(x, dim=0).real, lambda x: F.adaptive_max_pool1d(x.T, 7).T],
+    [
+        lambda x: torch.fft.rfft(x, dim=0).real,
+        lambda x: F.interpolate(x.T[None], 7, mode="linear")[0].T,
+    ],
     ids=["takes no bounds", "has another structure for each size"],
 )
 def test_only_the_op_that_takes_no_bounds_is_compiled_again(exact_op):

@@ -12,7 +12,7 @@ OURS = "tpu"
 # The peers multiply at DEFAULT precision as they come. Ours follows PyTorch, and so uses HIGHEST.
 OURS_AS_IT_COMES = f"{OURS}-highest"
 XLA_PEERS = ("jax", "torch_xla", "torchax", "jax_tuned")
-TIMED = (OURS, "cpu", "jax", "torch_xla", "torchax")
+TIMED = (OURS, f"{OURS}_compiled", "cpu", "jax", "torch_xla", "torchax")
 PRICED = (OURS, OURS_AS_IT_COMES, *XLA_PEERS)
 
 

@@ -1,5 +1,6 @@
 """Plain eager PyTorch: the one step that every PyTorch device runs."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,6 +19,8 @@ class Eager(Runner):
         self.module = case.module.to(self.device)
         self.batches = [[x.to(self.device) for x in batch] for batch in case.batches]
         self.optimizer = self._adamw() if case.trains else None
+        self.forward: Callable[..., Tensor] = self.module
+        self.update: Callable[[], Any] = self._update
 
     @classmethod
     def start_device(cls) -> None:
@@ -28,15 +31,19 @@ class Eager(Runner):
     def step(self, batch: int) -> Tensor:
         if self.optimizer is None:
             with torch.no_grad():
-                return self.module(*self.batches[batch])
-        loss = self.module(*self.batches[batch])
+                return self.forward(*self.batches[batch])
+        loss = self.forward(*self.batches[batch])
         loss.backward()
-        self.optimizer.step()
+        self.update()
         self.optimizer.zero_grad()
         return loss.detach()
 
     def to_numpy(self, output: Tensor) -> np.ndarray:
         return output.cpu().float().numpy()
+
+    def _update(self) -> None:
+        assert self.optimizer is not None
+        self.optimizer.step()
 
     def _adamw(self) -> torch.optim.AdamW:
         settings = (LEARNING_RATE, BETAS, EPSILON, WEIGHT_DECAY)

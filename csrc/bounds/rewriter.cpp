@@ -59,6 +59,8 @@ Values Rewriter::operands(const Instruction& instruction) const {
 
 Values Rewriter::run(const Values& parameters) {
   const hlo::Region& function = outline_.function();
+  for (const std::string& text : outline_.builder().functions())
+    translation_.builder().add_functions(text);
   Values arguments;
   for (size_t i = 0; i < parameters.size(); ++i) {
     arguments.push_back(hlo::reshape(parameters[i], padded_type(function.arguments[i]).dims));
@@ -84,7 +86,8 @@ void Rewriter::step(const Instruction& instruction) {
   hlo::Builder& builder = translation_.builder();
   builder.set_location(outline_.builder().location_of(instruction));
   const bool outer = in_reducer_;
-  if (!instruction.regions.empty()) in_reducer_ = instruction.op != "stablehlo.while";
+  if (!instruction.regions.empty())
+    in_reducer_ = instruction.op != "stablehlo.while" && instruction.op != "stablehlo.if";
   Values results;
   try {
     results = varies(instruction) ? rewrite(instruction) : copy(instruction, operands(instruction));
@@ -116,6 +119,7 @@ Values Rewriter::rewrite(const Instruction& instruction) {
       {"stablehlo.dynamic_update_slice", &Rewriter::dynamic_update_slice},
       {"stablehlo.fft", &Rewriter::over_batches},
       {"stablehlo.gather", &Rewriter::gather},
+      {"stablehlo.if", nullptr},
       {"stablehlo.iota", &Rewriter::iota},
       {"stablehlo.optimization_barrier", nullptr},
       {"stablehlo.pad", &Rewriter::pad},

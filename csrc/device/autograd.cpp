@@ -50,6 +50,7 @@ std::optional<Precision> scoped_precision() {
   const bool taping = c10::GradMode::is_enabled();
   if (!node && !(in_context && taping)) return in_context;
 
+  pjrt::Plugin::refuse_forked_child();  // where the lock may belong to a thread that is gone
   const std::scoped_lock lock(mutex);
   if (in_context && taping) {
     of_node.insert(

@@ -83,11 +83,15 @@ graph::View view_of(const at::Tensor& tensor) {
           .negative = tensor.is_neg()};
 }
 
+bool is_parameter(const at::Tensor& tensor) {
+  return tensor.requires_grad() && (tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf());
+}
+
 graph::View operand_view(const at::Tensor& tensor, graph::Origin& origin) {
   graph::View view = view_of(tensor);
   if (c10::GradMode::is_enabled() && tensor.requires_grad()) {
     origin.taped = true;
-    view.parameter = tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf();
+    view.parameter = is_parameter(tensor);
   }
   return view;
 }

@@ -21,7 +21,9 @@ ops::Number host_number(const at::Tensor& tensor);
 graph::Storage& storage_of(const c10::Storage& storage);
 /// Valid while `tensor` keeps its sizes and its storage.
 graph::View view_of(const at::Tensor& tensor);
-/// The same for an op's operand, which also tells `origin` whether autograd is recording.
+/// Whether it is a leaf that requires a gradient, or a view of one.
+bool is_parameter(const at::Tensor& tensor);
+/// The view for an op's operand, which also tells `origin` whether autograd is recording.
 graph::View operand_view(const at::Tensor& tensor, graph::Origin& origin);
 
 /// The sizes, strides and dtype of a tensor that fills a storage of its own.

@@ -12,6 +12,7 @@
 #include "device/context.h"
 #include "device/generator.h"
 #include "device/signature.h"
+#include "graph/capture.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -84,6 +85,7 @@ void run_declined(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack
   const std::string& name = op.schema().name();
   TORCH_CHECK_NOT_IMPLEMENTED(cpu_has_kernel(op), op.operator_name(),
                               " is implemented neither for the tpu device nor for the CPU");
+  TORCH_CHECK_NOT_IMPLEMENTED(graph::Capture::current() == nullptr, op.operator_name(), lack);
   TORCH_CHECK_NOT_IMPLEMENTED(!tally().forbidden, op.operator_name(), lack,
                               ", and TORCH_TPU_FALLBACK=error forbids running it on the CPU");
   if (count(name)) {

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "device/bridge.h"
+#include "graph/capture.h"
 #include "graph/simulation.h"
 
 namespace torch_tpu::device {
@@ -98,6 +99,18 @@ uint64_t next_key(const std::optional<at::Generator>& generator, c10::DeviceInde
     });
   }
   return chosen.get<Generator>()->next_key();
+}
+
+std::array<graph::Scalar, 2> draw_key(const std::optional<at::Generator>& generator,
+                                      c10::DeviceIndex device) {
+  if (generator && generator->defined())
+    graph::Capture::forbid("draws from a generator of its own");
+  if (graph::Capture* capture = graph::Capture::current()) return capture->draw();
+  const uint64_t key = next_key(generator, device);
+  const auto word = [](uint64_t bits) {
+    return graph::Scalar{ops::Number::of(static_cast<int64_t>(bits))};
+  };
+  return {word(key & 0xffffffff), word(key >> 32)};
 }
 
 }  // namespace torch_tpu::device

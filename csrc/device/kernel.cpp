@@ -26,13 +26,12 @@ void check_scalars(const Call& call, const ops::Operation& operation) {
   for (const ops::Guard& guard : operation.guards) guard(numbers);
 }
 
-void draw_key(Call& call, const Binding& binding, Arguments arguments) {
-  const uint64_t key =
-      next_key(binding.generator < 0 ? std::nullopt
+void add_key(Call& call, const Binding& binding, Arguments arguments) {
+  const auto key =
+      draw_key(binding.generator < 0 ? std::nullopt
                                      : arguments[binding.generator].toOptional<at::Generator>(),
                call.device);
-  call.scalars[call.scalars.size() - 2] = {ops::Number::of(static_cast<int64_t>(key & 0xffffffff))};
-  call.scalars.back() = {ops::Number::of(static_cast<int64_t>(key >> 32))};
+  std::ranges::copy(key, call.scalars.end() - key.size());
 }
 
 // The ops whose out= the CPU keeps apart from all their inputs.
@@ -104,7 +103,7 @@ void Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
   const ops::Operation& operation = *signature->operation;
   check_scalars(call, operation);
   if (!call.scalars.empty()) call.scalars[0].shared = shared;
-  if (binding.random >= 0) draw_key(call, binding, arguments);
+  if (binding.random >= 0) add_key(call, binding, arguments);
 
   c10::SmallVector<at::Tensor, 3> outputs;
   for (const Layout& layout : signature->results) {
@@ -141,10 +140,7 @@ void Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
 void Kernel::run(torch::jit::Stack& stack, uint64_t shared) const {
   if (form_ == Form::Out && skip_while_inferring(op_, stack)) return;
   if (binding_->takes_indices && prepare_indices(op_, stack)) return;
-  translated([&] {
-    pjrt::Plugin::refuse_forked_child();
-    record(stack, shared);
-  });
+  translated([&] { record(stack, shared); });
 }
 
 }  // namespace torch_tpu::device

@@ -58,6 +58,7 @@ Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
   if (on_tpu_) target_ = ops::tpu_target(client.device_kind(client.devices()[0]));
   if (!settings.rehearsal_topology.empty()) {
     target_ = ops::tpu_target(settings.rehearsal_topology);
+    target_.runs_mosaic = on_tpu_;
     const pjrt::Plugin& libtpu = pjrt::Plugin::load(settings.rehearsal_plugin);
     rehearsal_.emplace(libtpu, settings.rehearsal_topology);
     // An entry then also says that this libtpu accepted the program for this chip.

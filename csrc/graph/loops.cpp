@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "graph/cut.h"
 
@@ -15,6 +16,8 @@ constexpr size_t kFewestNodes = 128;
 // While autograd holds activations, a cut writes them all out, so only a very long loop is cut.
 constexpr size_t kLongLoop = 16384;
 constexpr size_t kLongLoopChunk = 1024;
+// Compiled graphs that use nothing again are cut once they hold this many ops.
+constexpr size_t kHeavyRoutines = 8192;
 constexpr size_t kMostNodes = 65536;
 // Uploads that only pending nodes still need.
 constexpr int64_t kMostStrandedBytes = int64_t{256} << 20;
@@ -51,6 +54,20 @@ Cuts step_cuts(const Trace& trace, std::span<const View> operands) {
   return {cut};
 }
 
+uint64_t use_key(uint64_t form, const Storage& storage) {
+  return form ^ (storage.id() * 0x9e3779b97f4a7c15);
+}
+
+// How many ops lead up to both positions alike.
+size_t shared_lead(const Trace& trace, size_t first, size_t second) {
+  size_t lead = 0;
+  while (first - lead > after_backward(trace) &&
+         trace.at(first - lead - 1).form == trace.at(second - lead - 1).form) {
+    ++lead;
+  }
+  return lead;
+}
+
 struct Repeats {
   size_t firsts = 0, repeats = 0;
   size_t last_first = 0;               // the position of the latest use that was new
@@ -85,11 +102,7 @@ Cuts revisit_cuts(const Trace& trace, const Repeats& counts) {
     }
   }
   if (cuts.size() < 2) return {};
-  size_t lead = 0;
-  while (cuts[0] - lead > after_backward(trace) &&
-         trace.at(cuts[0] - lead - 1).form == trace.at(cuts[1] - lead - 1).form) {
-    ++lead;
-  }
+  const size_t lead = shared_lead(trace, cuts[0], cuts[1]);
   for (size_t& cut : cuts) cut -= lead;
   return holds_activations(trace, cuts[1]) ? Cuts{} : cuts;
 }
@@ -173,6 +186,27 @@ Cuts cuts_due(Trace& trace, std::span<const View> operands, const Origin& origin
   return loop_cuts(trace, origin.in_backward());
 }
 
+std::optional<size_t> cut_before_routine(const Trace& trace, uint64_t form,
+                                         std::span<const View> operands, const Origin& origin) {
+  if (origin.in_backward() || origin.taped) return std::nullopt;
+  size_t before = trace.end();
+  while (before > trace.begin() && trace.at(before - 1).form != form) --before;
+  if (before-- == trace.begin() || holds_activations(trace, trace.end())) return std::nullopt;
+
+  std::unordered_set<uint64_t> used;
+  for (const Trace::Use& use : trace.rhythm.uses) used.insert(use.key);
+  size_t firsts = 0;
+  size_t repeats = 0;
+  for (const View& view : operands) {
+    if (view.storage->long_lived())
+      ++(used.contains(use_key(form, *view.storage)) ? repeats : firsts);
+  }
+  const bool again =
+      repeats > 0 ? repeats >= firsts : trace.rhythm.routine_weight >= kHeavyRoutines;
+  if (!again) return std::nullopt;
+  return std::max(trace.end() - shared_lead(trace, before, trace.end()), before + 1);
+}
+
 bool is_aside(const ArrayRef& value) {
   const Trace& trace = *value->producer->trace;
   return trace.active() && trace.end() - trace.begin() <= kFewestNodes &&
@@ -195,7 +229,7 @@ void observe(Trace& trace, uint64_t form, std::span<const View> operands, const 
   for (const View& view : operands) {
     Storage& storage = *view.storage;
     if (storage.long_lived()) {
-      rhythm.uses.push_back({trace.end(), form ^ (storage.id() * 0x9e3779b97f4a7c15)});
+      rhythm.uses.push_back({trace.end(), use_key(form, storage)});
     }
     Array* value = storage.value();
     if (value != nullptr && value->uploaded && !std::exchange(value->used, true)) {

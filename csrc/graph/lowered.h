@@ -23,8 +23,6 @@ struct Lowered {
   hlo::Values results;  // the outputs, and then the flag if there are checks
 
  private:
-  void lower_nodes(const Cut& cut);
-
   std::vector<uint32_t> ends_;  // the builder's count of values after each node
 };
 
@@ -32,8 +30,5 @@ struct Lowered {
 std::vector<std::string> donations(const Cut& cut, std::span<const uint32_t> outputs,
                                    const std::vector<hlo::Type>& input_types,
                                    const std::vector<hlo::Type>& output_types);
-
-/// The results of a program that holds `operation` alone.
-hlo::Values lower_alone(const ops::Operation& operation, ops::Translation& translation);
 
 }  // namespace torch_tpu::graph

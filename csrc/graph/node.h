@@ -120,6 +120,8 @@ struct Scalar {
   ops::Number value;
   /// Consecutive scalars with the same non-zero `shared` are one argument, as in a _foreach_ call.
   uint64_t shared = 0;
+  /// In a capture, one more than its place among the numbers that each call supplies.
+  uint32_t source = 0;
 };
 
 /// What autograd was doing when an op was called.

@@ -89,6 +89,11 @@ void count_launch(Program& program) {
   caches().buckets.count(program);
 }
 
+void forget_programs() {
+  const Lock lock = lock_graph();
+  caches() = {};
+}
+
 void forget_sizes() {
   const Lock lock = lock_graph();
   caches().buckets = {};

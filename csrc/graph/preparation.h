@@ -13,6 +13,8 @@ void count_launch(Program& program);
 
 /// Drops the buckets, and all that is known of how sizes vary. It takes the graph's lock.
 void forget_sizes();
+/// The same, and every program that is loaded.
+void forget_programs();
 
 /// Where a training cut begins with a step that is compiled already, and goes on with metrics, say,
 /// the position at which that step ends. It begins another walk.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "graph/capture.h"
 #include "graph/launch.h"
 #include "graph/loops.h"
 #include "graph/repadding.h"
@@ -80,9 +81,18 @@ void note_initial_state(std::span<const View> operands, std::span<const View> re
   }
 }
 
+// `routine_weight` is 0 for a plain op.
 // Makes the cuts that are due, has `add_nodes` record a call, and launches it if the mode says so.
-void call(uint64_t form, std::span<const View> operands, std::span<const View> results,
-          const Origin& origin, const auto& add_nodes) {
+void call(uint64_t form, size_t routine_weight, std::span<const View> operands,
+          std::span<const View> results, const Origin& origin, const auto& add_nodes) {
+  if (const Capture* capture = Capture::current()) {
+    const Lock lock = lock_graph();
+    if (foreign_value(&capture->trace(), operands, results) != nullptr) {
+      Capture::forbid("uses a tensor that it was not given");
+    }
+    add_nodes(Recording(capture->trace(), capture->origin()));
+    return;
+  }
   Device& device = Runtime::get().device(results[0].storage->device());
   for (const auto views : {operands, results}) {
     for (const View& view : views) check_fits(device, view);
@@ -97,6 +107,11 @@ void call(uint64_t form, std::span<const View> operands, std::span<const View> r
     }
     const std::shared_ptr<Trace> trace = choose_trace(lock, operands, results, origin);
     for (size_t position : cuts_due(*trace, operands, origin)) flush(lock, *trace, position);
+    if (routine_weight > 0) {
+      if (const auto due = cut_before_routine(*trace, form, operands, origin))
+        flush(lock, *trace, *due);
+      trace->rhythm.routine_weight += routine_weight;
+    }
     while (Array* value = foreign_value(trace.get(), operands, results)) {
       materialize(lock, ArrayRef(value));
     }
@@ -133,21 +148,22 @@ void check_fits(const View& view) {
 
 void record(const std::shared_ptr<const ops::Operation>& operation, std::span<const View> operands,
             std::span<const Scalar> scalars, std::span<const View> results, const Origin& origin) {
-  call(operation->form, operands, results, origin, [&](const Recording& recording) {
-    ArrayRefs values;
-    for (const View& view : operands) values.push_back(recording.read(view));
-    if (!origin.taped && !origin.in_backward()) note_initial_state(operands, results);
-    ArrayRefs computed;
-    for (Array* result : recording.add(operation, values, scalars).results) {
-      computed.push_back(ArrayRef(result));
-    }
-    for (size_t i = 0; i < results.size(); ++i) recording.write(results[i], computed[i]);
-  });
+  call(operation->form, operation->is_routine ? operation->weight : 0, operands, results, origin,
+       [&](const Recording& recording) {
+         ArrayRefs values;
+         for (const View& view : operands) values.push_back(recording.read(view));
+         if (!origin.taped && !origin.in_backward()) note_initial_state(operands, results);
+         ArrayRefs computed;
+         for (Array* result : recording.add(operation, values, scalars).results) {
+           computed.push_back(ArrayRef(result));
+         }
+         for (size_t i = 0; i < results.size(); ++i) recording.write(results[i], computed[i]);
+       });
 }
 
 void copy(const View& to, const View& from, const Origin& origin) {
   const uint64_t form = Digest().add(to.sizes.size()).add(static_cast<uint64_t>(to.dtype)).high;
-  call(form, {&from, 1}, {&to, 1}, origin, [&](const Recording& recording) {
+  call(form, 0, {&from, 1}, {&to, 1}, origin, [&](const Recording& recording) {
     // Values are immutable, so a clone, or a copy of a storage as bytes, only shares one.
     if (to.dtype == from.dtype && to.conjugate == from.conjugate && to.negative == from.negative &&
         std::ranges::equal(to.sizes, from.sizes) && std::ranges::equal(to.strides, from.strides) &&
@@ -160,6 +176,7 @@ void copy(const View& to, const View& from, const Origin& origin) {
 }
 
 void transfer(Storage& to, Storage& from) {
+  Capture::forbid("copies between devices");
   PJRT_Device* device = Runtime::get().device(to.device()).handle;
   Lock lock = lock_graph();
   if (from.staged) {
@@ -198,6 +215,7 @@ void upload(Storage& storage, const hlo::Type& type, const void* data) {
 }
 
 void download(Storage& storage, std::byte* destination) {
+  Capture::forbid("reads a value from the device");
   Queue& queue = Runtime::get().device(storage.device()).queue;
   ++stats().host_syncs;
   Lock lock = lock_graph();

@@ -73,6 +73,7 @@ std::shared_ptr<Trace> Trace::retire(size_t position, Kind kind) {
   begin_ = position;
   std::erase_if(rhythm.uses, [&](const Use& use) { return use.position < position; });
   rhythm.next_look = 0;
+  rhythm.routine_weight = 0;
   return rest;
 }
 

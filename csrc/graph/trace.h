@@ -18,6 +18,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
     Thread,
     Backward,  // a backward pass that has met no pending value
     Deferred,  // already run, by a program that did not return these values
+    Captured,  // never run: its nodes become one operation
     Failed,    // could not be run as a whole
   };
 
@@ -41,6 +42,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
     size_t backward_end = 0;
     size_t next_look = 0;
     int64_t uploaded_bytes = 0;
+    size_t routine_weight = 0;
   };
 
   Trace(int device, Kind kind);

@@ -152,7 +152,9 @@ class Builder::Printer {
     block(builder_.prologue_);
     block(builder_.main_);
     terminator("func.return", results);
-    write("}\n}\n");
+    write("}\n");
+    for (const std::string& functions : builder_.functions_) write(functions, '\n');
+    write("}\n");
     return std::move(out_);
   }
 

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -103,6 +104,10 @@ class Builder {
   /// Empty if there are none on that topic.
   Values annotation(Value value, std::string_view topic) const;
 
+  /// Adds the text of functions that instructions call, unless it is there already.
+  void add_functions(const std::string& text) { functions_.insert(text); }
+  const std::set<std::string>& functions() const { return functions_; }
+
   uint32_t value_count() const { return values_.size(); }
   /// The parameters, every instruction, and `results`.
   Region function(const Values& results) const;
@@ -130,6 +135,7 @@ class Builder {
   std::vector<std::pair<Value, std::string>> parameters_;
   std::vector<const Instruction*> prologue_, main_;
   std::vector<const Instruction*>* block_ = &main_;
+  std::set<std::string> functions_;
   std::vector<std::string> locations_{""};
   uint32_t location_ = 0;
 };

@@ -152,6 +152,8 @@ Values top_k(Value x, int64_t k);
 
 Values while_loop(const Values& inits, const std::function<Value(const Values&)>& condition,
                   const std::function<Values(const Values&)>& body);
+Values conditional(Value flag, const std::function<Values()>& if_true,
+                   const std::function<Values()>& if_false);
 Values optimization_barrier(const Values& values);
 
 // ---- Contractions

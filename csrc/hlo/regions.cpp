@@ -231,6 +231,19 @@ Values while_loop(const Values& inits, const std::function<Value(const Values&)>
       types);
 }
 
+Values conditional(Value flag, const std::function<Values()>& if_true,
+                   const std::function<Values()>& if_false) {
+  require(flag.type() == Type{DType::Bool, {}}, "if: expected one Bool, but got ", flag.type());
+  Builder& builder = flag.builder();
+  Region first = builder.region({}, [&](const Values&) { return if_true(); });
+  const std::vector<Type> types = types_of(first.results);
+  Region second =
+      checked_region("if", builder, {}, types, [&](const Values&) { return if_false(); });
+  return builder.emit(
+      {.op = "stablehlo.if", .operands = {flag}, .regions = {std::move(first), std::move(second)}},
+      types);
+}
+
 Values optimization_barrier(const Values& values) {
   return values.at(0).builder().emit({.op = "stablehlo.optimization_barrier", .operands = values},
                                      types_of(values));

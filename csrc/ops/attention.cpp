@@ -191,7 +191,13 @@ class Attention {
   }
 
   // [..., query, feature] by [..., key, feature] gives [..., query, key].
-  Value against(Value queries, Value keys) const { return product(queries, keys, {4}, {3}); }
+  Value against(Value queries, Value keys) const {
+    // For a lone query the CPU compiler would transpose all the keys, unless they come first.
+    if (uses_eigen_ && count(queries, {2, kQueryAxis}) == 1) {
+      return move_axis(product(keys, queries, {3}, {4}), 2, kLastAxis);
+    }
+    return product(queries, keys, {4}, {3});
+  }
   // [..., query, key] by [..., key, feature] gives [..., query, feature].
   Value mix(Value weights, Value keys) const { return product(weights, keys, {4}, {2}); }
   // [..., query, key] by [..., query, feature] gives [..., key, feature].

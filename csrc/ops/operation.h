@@ -51,6 +51,9 @@ struct Operation {
   /// The results where PyTorch's shape function gave them; the lowering's are fitted to these.
   std::vector<hlo::Type> expected;
 
+  bool is_routine = false;  // a compiled graph, or a piece of one
+  size_t weight = 1;        // how many ops it stands for
+
   // The rest is filled by `complete`.
 
   /// The returned tensors that are present, then the new values of `updated`.

@@ -66,4 +66,14 @@ std::vector<uint32_t> Packing::pack(std::span<const Number> scalars) const {
   return words;
 }
 
+Value opaque_constant(hlo::Builder& builder, const Number& number, DType dtype) {
+  const auto part = [&](const hlo::Term& literal) {
+    const Value carried = constant(builder, carrier(real_type(dtype)), literal);
+    return convert(hlo::optimization_barrier({carried})[0], real_type(dtype));
+  };
+  if (!is_inexact(dtype)) return part(integer_bits(number, dtype));
+  const Value re = part(number.real);
+  return is_complex(dtype) ? complex(re, part(number.imag)) : re;
+}
+
 }  // namespace torch_tpu::ops

@@ -21,4 +21,7 @@ class Packing {
   std::vector<ScalarUse> uses_;
 };
 
+/// The same value as a constant, which XLA cannot fold into a different result.
+hlo::Value opaque_constant(hlo::Builder& builder, const Number& number, hlo::DType dtype);
+
 }  // namespace torch_tpu::ops

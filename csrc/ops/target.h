@@ -20,6 +20,8 @@ struct Target {
   bool is_short_of_bandwidth = false;
   /// Whether products may go to Eigen's kernels, which are very slow for a few shapes.
   bool uses_eigen = true;
+  /// Whether it takes Pallas kernels as they are. Elsewhere they are interpreted.
+  bool runs_mosaic = false;
 };
 
 /// `chip` is a device's kind or a topology's name: "TPU v5 lite" or "v5e:2x2", say.
@@ -32,6 +34,7 @@ constexpr Target tpu_target(std::string_view chip) {
       .has_matrix_unit = true,
       .is_short_of_bandwidth = names("v4") || names("v5e") || names("v5 lite"),
       .uses_eigen = false,
+      .runs_mosaic = true,
   };
 }
 

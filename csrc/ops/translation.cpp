@@ -1,6 +1,7 @@
 #include "ops/translation.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace torch_tpu::ops {
 
@@ -9,9 +10,13 @@ using hlo::Value;
 
 Value Translation::scalar(ScalarUse use) {
   Value& value = scalars_[{use.index, use.dtype}];
+  if (const auto fixed = fixed_.find(use.index); fixed != fixed_.end() && !value) {
+    value =
+        builder_.in_prologue([&] { return opaque_constant(builder_, fixed->second, use.dtype); });
+  }
+  if (value) return value;
   if (!words_) words_ = builder_.parameter({DType::U32, {0}});
-  if (!value) value = builder_.in_prologue([&] { return packing_.add(builder_, words_, use); });
-  return value;
+  return value = builder_.in_prologue([&] { return packing_.add(builder_, words_, use); });
 }
 
 void Translation::check(Value holds, Error fault) {
@@ -22,6 +27,18 @@ void Translation::check(Value holds, Error fault) {
 Value Translation::flag() {
   Value flag = constant(builder_, DType::I32, 0);
   for (size_t i = checks_.size(); i > 0; --i) flag = select(checks_[i - 1], flag, i);
+  return flag;
+}
+
+Value Translation::withdraw_checks(size_t first, std::vector<Error>& faults) {
+  Value flag = constant(builder_, DType::I32, 0);
+  for (size_t i = checks_.size(); i > first; --i) {
+    flag = select(checks_[i - 1], flag, faults.size() + i - first);
+  }
+  const auto withdrawn = faults_.begin() + static_cast<ptrdiff_t>(first);
+  faults.insert(faults.end(), withdrawn, faults_.end());
+  faults_.erase(withdrawn, faults_.end());
+  checks_.resize(first);
   return flag;
 }
 
@@ -52,6 +69,18 @@ void Op::update(uint32_t parameter, Value value) {
   const hlo::Type& type = operation_.operands.at(operation_.arguments.at(parameter).index);
   updated_.push_back(parameter);
   updates_.push_back(reshape(convert(value, type.dtype), type.dims));
+}
+
+hlo::Values lower_alone(const Operation& operation, Translation& translation) {
+  hlo::Values operands;
+  for (const hlo::Type& type : operation.operands) {
+    operands.push_back(translation.builder().parameter(type));
+  }
+  std::vector<uint32_t> scalars(operation.scalar_count);
+  std::iota(scalars.begin(), scalars.end(), 0);
+  hlo::Values results = Op(operation, translation, operands, scalars).lower();
+  std::erase_if(results, [](Value result) { return !result; });
+  return results;
 }
 
 }  // namespace torch_tpu::ops

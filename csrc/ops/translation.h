@@ -20,11 +20,15 @@ class Translation {
 
   /// The packed scalars are the last parameter, so every tensor parameter must exist by now.
   hlo::Value scalar(ScalarUse use);
+  /// Makes a scalar a constant of the program, for one that must stand alone.
+  void fix_scalar(uint32_t index, const Number& number) { fixed_.emplace(index, number); }
   const Packing& packing() const { return packing_; }
 
   void check(hlo::Value holds, Error fault);
   /// The program's flag: 0, or one more than the position in `faults` of the first failed check.
   hlo::Value flag();
+  /// Moves the checks from number `first` on to the end of `faults`, and gives a flag for those.
+  hlo::Value withdraw_checks(size_t first, std::vector<Error>& faults);
   const std::vector<Error>& faults() const { return faults_; }
 
  private:
@@ -33,6 +37,7 @@ class Translation {
   hlo::Value words_;
   Packing packing_;
   std::map<std::pair<uint32_t, hlo::DType>, hlo::Value> scalars_;
+  std::map<uint32_t, Number> fixed_;
   hlo::Values checks_;
   std::vector<Error> faults_;
 };
@@ -48,6 +53,8 @@ class Op {
   hlo::Values lower();
 
   const Operation& operation() const { return operation_; }
+  Translation& translation() const { return translation_; }
+  std::span<const uint32_t> scalars() const { return scalars_; }
   hlo::Builder& builder() const { return translation_.builder(); }
   const Target& target() const { return translation_.target(); }
 
@@ -80,5 +87,8 @@ class Op {
   std::vector<uint32_t> updated_;
   hlo::Values updates_;
 };
+
+/// The results of a program that holds `operation` alone.
+hlo::Values lower_alone(const Operation& operation, Translation& translation);
 
 }  // namespace torch_tpu::ops

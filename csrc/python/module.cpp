@@ -14,6 +14,7 @@
 #include "graph/runtime.h"
 #include "python/errors.h"
 #include "python/estimates.h"
+#include "python/subgraphs.h"
 
 namespace py = pybind11;
 
@@ -83,6 +84,7 @@ void bind_runtime(py::module_& m) {
   m.def("synchronize", &graph::synchronize, WithoutGil());
   m.def("finish", &graph::finish, WithoutGil());
   m.def("forget_sizes", &graph::forget_sizes, WithoutGil());
+  m.def("forget_programs", &graph::forget_programs, WithoutGil());
   m.def("stats", &stats);
   m.def("reset_stats", &reset_stats);
   m.attr("LAUNCH_BLOCKING") = static_cast<int>(graph::EagerMode::DeferNeverAndLaunchBlocking);
@@ -116,4 +118,5 @@ PYBIND11_MODULE(_C, m) {
   torch_tpu::bind_runtime(m);
   torch_tpu::bind_device(m);
   torch_tpu::bind_estimates(m);
+  torch_tpu::bind_subgraphs(m);
 }

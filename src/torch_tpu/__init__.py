@@ -7,8 +7,23 @@ _compatibility.check_torch()
 
 from torch_tpu import _registration, tpu  # noqa: E402
 from torch_tpu._estimate import Estimate, Program, estimate, estimate_program  # noqa: E402
+from torch_tpu._exchange import from_jax, from_numpy, to_jax, to_numpy  # noqa: E402
+from torch_tpu._export import Exported, export, load  # noqa: E402
 
-__all__ = ["Estimate", "Program", "estimate", "estimate_program", "tpu"]
+__all__ = [
+    "Estimate",
+    "Exported",
+    "Program",
+    "estimate",
+    "estimate_program",
+    "export",
+    "from_jax",
+    "from_numpy",
+    "load",
+    "to_jax",
+    "to_numpy",
+    "tpu",
+]
 __version__ = "0.1.0"
 
 _registration.register()

@@ -109,11 +109,27 @@ def _copy_between_tpus(copy: Function) -> Function:
     return copy_on_either
 
 
+def _compile_with_our_backend(compile_with_inductor: Function) -> Function:
+    """Inductor, the default backend, gives the device named tpu to Google's package.
+
+    Its hooks for a device take loops over pointers, after it has broken up the ops that we fuse.
+    """
+
+    @functools.wraps(compile_with_inductor)
+    def compile_with_either(self: Any, graph: Any, examples: Any, **kwargs: Any) -> Any:
+        from torch_tpu import _compile  # it imports Dynamo, which is slow
+
+        if _compile.uses_device(graph):
+            return _compile.backend(graph, examples)
+        return compile_with_inductor(self, graph, examples, **kwargs)
+
+    return compile_with_either
+
+
 def install() -> None:
-    options = getattr(torch.nn, "LinearCrossEntropyOptions", None)  # since torch 2.13
-    for owner, name, wrap in [
+    wrapped: list[tuple[Any, str, Callable[[Function], Function]]] = [
         (torch._tensor_str, "_tensor_str", _print_from_the_host),
-        (options, "_adjust", _choose_as_for_the_cpu),
+        (torch._TorchCompileInductorWrapper, "__call__", _compile_with_our_backend),
         (torch.autocast, "__init__", _default_to_bfloat16),
         (torch.UntypedStorage, "_write_file", _write_from_the_host),
         (torch.UntypedStorage, "_set_from_file", _read_on_the_host),
@@ -123,6 +139,8 @@ def install() -> None:
         (comm, "scatter", _copy_between_tpus),
         (comm, "gather", _copy_between_tpus),
         (comm, "broadcast_coalesced", _copy_between_tpus),
-    ]:
-        if hasattr(owner, name):
-            setattr(owner, name, wrap(getattr(owner, name)))
+    ]
+    if hasattr(options := getattr(torch.nn, "LinearCrossEntropyOptions", None), "_adjust"):
+        wrapped.append((options, "_adjust", _choose_as_for_the_cpu))  # since torch 2.13
+    for owner, name, wrap in wrapped:
+        setattr(owner, name, wrap(getattr(owner, name)))

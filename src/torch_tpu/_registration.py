@@ -35,7 +35,7 @@ def register() -> None:
     _C.register_backend()
     torch._register_device_module("tpu", tpu)
     sys.modules["torch.tpu"] = tpu
-    for name in ("amp", "memory", "random"):
+    for name in ("amp", "memory", "pallas", "random"):
         sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _overrides.install()

@@ -68,7 +68,7 @@ def run(name, dtype, limit):
     sized = [s for s in samples if any(x.numel() > 1 for x in tensors_in([s.input, s.args]))]
     total = Outcome()
     for sample in some(sized, limit, name):
-        _C.forget_sizes()
+        _C.forget_programs()
         with warnings.catch_warnings(action="ignore"):
             trials = _at_two_sizes(name, dtype, sample)
             for trial in trials[:-1]:

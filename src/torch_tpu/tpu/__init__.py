@@ -6,7 +6,7 @@ import types
 import torch
 
 from torch_tpu import _C, _runtime
-from torch_tpu.tpu import amp, memory, random
+from torch_tpu.tpu import amp, memory, pallas, random
 from torch_tpu.tpu._devices import (
     DeviceProperties,
     can_device_access_peer,
@@ -96,6 +96,7 @@ __all__ = [
     "memory_reserved",
     "memory_stats",
     "memory_summary",
+    "pallas",
     "precision",
     "random",
     "reset_accumulated_memory_stats",

@@ -1,0 +1,35 @@
+"""The `torch.compile` backend named "tpu"."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.fx import GraphModule
+
+from torch_tpu._compile import partition
+
+
+def uses_device(module: GraphModule) -> bool:
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    return any(
+        tensor.device.type == "tpu"
+        for graph in graphs
+        for node in graph.nodes
+        for tensor in partition.tensors_of(node)
+    )
+
+
+def _compile(module: GraphModule, _examples: list[Any], taped: bool = False) -> Any:
+    return make_boxed_func(partition.with_pieces(module, taped).forward)
+
+
+def backend(module: GraphModule, examples: list[Any], **_options: Any) -> Callable[..., Any]:
+    """Nothing is decomposed, so that compiled and eager code have one set of lowerings."""
+    return aot_autograd(
+        fw_compiler=functools.partial(_compile, taped=True),
+        bw_compiler=_compile,
+        inference_compiler=_compile,
+        keep_inference_input_mutations=True,
+    )(module, examples)

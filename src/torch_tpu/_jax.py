@@ -1,0 +1,64 @@
+"""Traces JAX functions to StableHLO. JAX runs none of them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch_tpu import _estimate, _exchange, _modules, _settings
+
+try:
+    import jax
+except ImportError as error:
+    raise ImportError("This needs JAX: install torch-tpu-pjrt with its `jax` extra") from error
+
+from jax.experimental.pallas import tpu as pallas_tpu
+
+# Tracing may compute a constant, for which JAX would otherwise open the chip and lock us out.
+if not jax.config.jax_platforms:
+    jax.config.update("jax_platforms", "cpu")
+
+Flat = Callable[..., Sequence[Any]]
+
+
+@contextlib.contextmanager
+def tracing(interpret: bool, wide: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.default_device("cpu"))
+        if interpret:
+            stack.enter_context(pallas_tpu.force_tpu_interpret_mode(True))  # type: ignore[arg-type]
+        if wide:
+            stack.enter_context(jax.enable_x64(True))
+        yield
+
+
+def _signature(arrays: Sequence[Any]) -> _modules.Signature:
+    return [(_exchange.torch_dtype(x.dtype), x.shape) for x in arrays]
+
+
+def _lower(function: Flat, inputs: Sequence[Any]) -> tuple[str, Sequence[Any]]:
+    # A new function each time, since JAX would reuse a trace that was made for the other mode.
+    traced = jax.jit(lambda *args: list(function(*args)), keep_unused=True).trace(*inputs)
+    return traced.lower(lowering_platforms=("tpu",)).as_text(), traced.out_info
+
+
+def register(
+    name: str, function: Callable[[bool], Flat], inputs: Sequence[Any], wide: bool
+) -> tuple[str, Sequence[Any]]:
+    """The module's key and its results' types. `function(interpret)` is what to trace."""
+    with tracing(True, wide):
+        text, results = _lower(function(True), inputs)
+    with_mosaic = mosaic_error = ""
+    try:
+        with tracing(False, wide):
+            with_mosaic, _ = _lower(function(False), inputs)
+    except Exception as error:
+        # Mosaic takes fewer kernels than the interpreter does, which matters only for a TPU.
+        mosaic_error = f"{type(error).__name__}: {error}"
+    if chip := _settings.read().target:
+        # A rehearsal must run the interpreted form, so libtpu sees the other alone.
+        if mosaic_error:
+            raise RuntimeError(f"{name} cannot be lowered for a TPU: {mosaic_error}")
+        if with_mosaic != text:
+            _estimate.estimate_program(with_mosaic, chip)
+    signatures = _signature(inputs), _signature(results)
+    return _modules.register(name, text, *signatures, with_mosaic, mosaic_error), results

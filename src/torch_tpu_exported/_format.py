@@ -1,0 +1,144 @@
+"""The file: safetensors, with the module and its signature among the metadata."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and the float8 types)
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+FORMAT_VERSION = 1
+_KIND = "torch_tpu.export"
+
+#: A dtype's name and a shape.
+Type = tuple[str, list[int]]
+#: JSON for nested values: "tensor", or one of {"tuple": [...]}, {"list": [...]}, {"dict": {...}}
+#: and {"constant": ...}.
+Tree = Any
+
+
+class FormatError(ValueError):
+    """The file is damaged, of another kind, or of a later version."""
+
+
+def flatten(tree: Tree, value: Any) -> Iterator[Any]:
+    """The tensors of `value`, which must be nested as `tree` says."""
+    if tree == "tensor":
+        yield value
+        return
+    ((kind, inner),) = tree.items()
+    if kind == "constant":
+        if not (value is None or isinstance(value, bool | int | float | str)) or value != inner:
+            raise ValueError(f"The program was exported for the value {inner!r}, not {value!r}")
+    elif kind == "dict":
+        if not hasattr(value, "keys") or set(value.keys()) != set(inner):
+            raise TypeError(f"The program was exported for a dict with the keys {list(inner)}")
+        for key, each in inner.items():
+            yield from flatten(each, value[key])
+    elif not isinstance(value, tuple | list) or len(value) != len(inner):
+        raise TypeError(f"The program was exported for a sequence of {len(inner)} value(s)")
+    else:
+        for each, item in zip(inner, value, strict=True):
+            yield from flatten(each, item)
+
+
+def unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
+    if tree == "tensor":
+        return next(tensors)
+    ((kind, inner),) = tree.items()
+    if kind == "constant":
+        return inner
+    if kind == "dict":
+        return {key: unflatten(each, tensors) for key, each in inner.items()}
+    items = [unflatten(each, tensors) for each in inner]
+    return tuple(items) if kind == "tuple" else items
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Archive:
+    """The module's `main` takes the inputs, the weights in their order, and then any random words.
+
+    It gives the outputs. If there are `faults`, it then gives 0, or one more than the place of the
+    one that it found.
+    """
+
+    stablehlo: str
+    weights: dict[str, np.ndarray]
+    inputs: list[Type]
+    outputs: list[Type]
+    #: Of (args, kwargs).
+    input_tree: Tree
+    output_tree: Tree
+    random_words: int
+    faults: list[str]
+
+    def inputs_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        arrays = list(flatten(self.input_tree, (args, kwargs)))
+        for index, (array, (_, shape)) in enumerate(zip(arrays, self.inputs, strict=True)):
+            if not hasattr(array, "shape") or list(array.shape) != shape:
+                found = list(array.shape) if hasattr(array, "shape") else type(array).__name__
+                raise ValueError(f"Input {index} was exported with the shape {shape}, not {found}")
+        return arrays
+
+    def to_jax(self) -> Callable[..., Any]:
+        from torch_tpu_exported import _jax
+
+        return _jax.function_of(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        # safetensors keeps no order, and its NumPy side knows only NumPy's own dtypes.
+        fields["weights"] = [[name, x.dtype.name, x.shape] for name, x in self.weights.items()]
+        program = json.dumps(fields)
+        metadata = {"format": _KIND, "version": str(FORMAT_VERSION)}
+        metadata |= {"program": program, "sha256": _digest(program)}
+        stored = {name: _storable(x) for name, x in self.weights.items()}
+        # A save that fails leaves the earlier file whole.
+        with tempfile.TemporaryDirectory(dir=Path(path).absolute().parent) as folder:
+            safetensors.numpy.save_file(stored, Path(folder) / "new", metadata)
+            os.replace(Path(folder) / "new", path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Archive":
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                fields = _fields(path, file.metadata() or {})
+                fields["weights"] = {
+                    name: file.get_tensor(name).reshape(-1).view(dtype).reshape(shape)
+                    for name, dtype, shape in fields["weights"]
+                }
+        except safetensors.SafetensorError as error:
+            raise FormatError(f"{path} is truncated, or is no exported program: {error}") from error
+        return cls(**fields)
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    array = np.require(array, requirements="C")
+    if array.dtype.kind == "c":
+        return array.reshape(-1).view(array.real.dtype)
+    return array if array.dtype.isbuiltin == 1 else array.view(f"u{array.itemsize}")
+
+
+def _fields(path: str | os.PathLike[str], metadata: dict[str, str]) -> dict[str, Any]:
+    version = metadata.get("version", "")
+    if metadata.get("format") != _KIND or not version.isdecimal():
+        raise FormatError(f"{path} is a safetensors file, but not one from torch_tpu.export")
+    if int(version) > FORMAT_VERSION:
+        raise FormatError(
+            f"{path} has format version {version}, and this torch_tpu reads up to "
+            f"{FORMAT_VERSION}. Upgrade torch_tpu to open it."
+        )
+    if _digest(metadata.get("program", "")) != metadata.get("sha256"):
+        raise FormatError(f"{path} is damaged: its program does not match its checksum")
+    return json.loads(metadata["program"])

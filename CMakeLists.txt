@@ -45,13 +45,18 @@ if(NOT TORCH_TPU_SANITIZE)
   target_compile_options(translation PRIVATE $<$<CONFIG:Release>:-O1>)
 endif()
 
-file(GLOB torch_sources CONFIGURE_DEPENDS csrc/device/*.cpp csrc/python/*.cpp)
+file(GLOB torch_sources CONFIGURE_DEPENDS csrc/device/*.cpp csrc/distributed/*.cpp
+  csrc/python/*.cpp)
 add_library(torch_headers INTERFACE)
 target_include_directories(torch_headers SYSTEM INTERFACE ${TORCH_DIR}/include)
 target_compile_definitions(torch_headers INTERFACE AT_PER_OPERATOR_HEADERS)
 Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
 target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <torch/library.h>
   <ATen/core/dispatch/Dispatcher.h>)
+# c10d's headers include all of ATen's, which are then parsed once.
+file(GLOB c10d_sources CONFIGURE_DEPENDS csrc/distributed/*.cpp csrc/python/groups.cpp)
+set_source_files_properties(${c10d_sources} PROPERTIES UNITY_GROUP c10d)
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_link_directories(_C PRIVATE ${TORCH_DIR}/lib)
 target_link_libraries(_C PRIVATE
   core translation torch_headers c10 torch_cpu torch_python ${CMAKE_DL_LIBS})

@@ -7,7 +7,7 @@ SANITIZED := build/sanitized
 packages = "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')"
 CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
 TIDY_FILES = $(BUILD)/CMakeFiles/for_lint.dir/Unity/unity_0_cxx.cxx \
-  $(filter-out csrc/device/% csrc/python/%,$(filter %.cpp,$(CXX_FILES)))
+  $(filter-out csrc/device/% csrc/distributed/% csrc/python/%,$(filter %.cpp,$(CXX_FILES)))
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)

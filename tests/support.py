@@ -70,4 +70,4 @@ def script_result(source, **environment):
 def program_text(step):
     """The StableHLO that a steady-state call of `step` launches on a TPU."""
     launches, _ = _estimate.record(step)
-    return "\n".join(text for text, _, _ in launches)
+    return "\n".join(text for text, *_ in launches)

@@ -6,7 +6,7 @@ import pytest
 from support import assert_matches, run_script, script_result
 from training import MODELS, OPTIMIZERS, train
 
-from torch_tpu._settings import TOPOLOGIES
+from torch_tpu._settings import CHIPS
 
 SMALL_MODELS = """
 import torch.nn.functional as F
@@ -44,7 +44,7 @@ def test_small_models_for_v5e():
 @pytest.mark.full
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("chip", TOPOLOGIES)
+@pytest.mark.parametrize("chip", CHIPS)
 def test_every_model_for_every_chip(chip, name, optimizer):
     source = f"from training import train; print(train({name!r}, {optimizer!r}, 'tpu', steps=3))"
     ours = script_result(source, TORCH_TPU_TARGET=chip)

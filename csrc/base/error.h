@@ -21,6 +21,7 @@ class Error : public std::runtime_error {
     NotImplemented,
     LinAlg,
     OutOfMemory,
+    Distributed,
   };
 
   Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}

@@ -19,12 +19,21 @@ using hlo::Precision;
 
 std::array<const void*, 3> precision_objects{};
 
-std::optional<Precision> precision_in_context() {
+const void* spmd_object = nullptr;
+thread_local bool spmd_suspended = false;
+
+const void* object_in_context(const std::string& key) {
   using Objects = at::impl::ThreadLocalPythonObjects;
-  static const std::string key = kPrecisionKey;
-  if (!Objects::contains(key)) return std::nullopt;
+  if (!Objects::contains(key)) return nullptr;
   const auto& object = Objects::get(key);
-  const auto* found = std::ranges::find(precision_objects, object->ptr(&object->pyinterpreter()));
+  return object->ptr(&object->pyinterpreter());
+}
+
+std::optional<Precision> precision_in_context() {
+  static const std::string key = kPrecisionKey;
+  const void* object = object_in_context(key);
+  if (object == nullptr) return std::nullopt;
+  const auto* found = std::ranges::find(precision_objects, object);
   if (found == precision_objects.end()) return std::nullopt;
   return static_cast<Precision>(found - precision_objects.begin());
 }
@@ -61,6 +70,10 @@ std::optional<Precision> scoped_precision() {
   const Precision* forward = of_node.find(Digest().add(node->thread_id()).add(node->sequence_nr()));
   return forward == nullptr ? in_context : *forward;
 }
+
+void set_spmd_object(const void* object) { spmd_object = object; }
+void suspend_spmd_region(bool suspended) { spmd_suspended = suspended; }
+bool in_spmd_region() { return !spmd_suspended && object_in_context(kSpmdKey) == spmd_object; }
 
 Precision global_precision() {
   // These follow set_float32_matmul_precision too, whose own getter raises once they have been set.

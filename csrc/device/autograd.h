@@ -25,4 +25,10 @@ std::optional<hlo::Precision> scoped_precision();
 /// The precision that PyTorch's own settings ask for.
 hlo::Precision global_precision();
 
+/// The same for `torch.tpu.distributed.spmd_safe`, with the object that says that it is in force.
+inline constexpr const char* kSpmdKey = "torch_tpu.spmd_safe";
+void set_spmd_object(const void* object);
+bool in_spmd_region();
+void suspend_spmd_region(bool suspended);
+
 }  // namespace torch_tpu::device

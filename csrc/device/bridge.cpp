@@ -130,6 +130,8 @@ void raise(const Error& error) {
       C10_THROW_ERROR(NotImplementedError, error.what());
     case Error::Kind::OutOfMemory:
       C10_THROW_ERROR(OutOfMemoryError, error.what());
+    case Error::Kind::Distributed:
+      C10_THROW_ERROR(DistBackendError, error.what());
     default:
       C10_THROW_ERROR(Error, error.what());
   }

@@ -16,7 +16,8 @@ namespace torch_tpu::device {
 namespace {
 
 std::atomic<c10::DeviceIndex> known_devices = 1;
-thread_local c10::DeviceIndex current = 0;
+std::atomic<c10::DeviceIndex> default_device = 0;
+thread_local c10::DeviceIndex current = -1;
 
 class Hooks final : public at::PrivateUse1HooksInterface {
  public:
@@ -27,7 +28,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 
   c10::DeviceIndex deviceCount() const override { return device_count(); }
-  c10::DeviceIndex getCurrentDevice() const override { return current; }
+  c10::DeviceIndex getCurrentDevice() const override { return current_device(); }
   void setCurrentDevice(c10::DeviceIndex device) const override { set_current_device(device); }
   c10::DeviceIndex exchangeDevice(c10::DeviceIndex device) const override {
     return guard().exchangeDevice({kDeviceType, device}).index();
@@ -37,10 +38,10 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 
   const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override {
-    return default_generator(device < 0 ? current : device);
+    return default_generator(device < 0 ? current_device() : device);
   }
   at::Generator getNewGenerator(c10::DeviceIndex device) const override {
-    return new_generator(device < 0 ? current : device);
+    return new_generator(device < 0 ? current_device() : device);
   }
 
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
@@ -54,7 +55,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 
 c10::DeviceIndex device_count() { return known_devices; }
 void set_device_count(c10::DeviceIndex count) { known_devices = count; }
-c10::DeviceIndex current_device() { return current; }
+c10::DeviceIndex current_device() { return current < 0 ? default_device.load() : current; }
+void set_default_device(c10::DeviceIndex index) { default_device = index; }
 
 void set_current_device(c10::DeviceIndex index) {
   TORCH_CHECK(index >= 0 && index < device_count(), "Invalid device tpu:", int{index},
@@ -65,7 +67,7 @@ void set_current_device(c10::DeviceIndex index) {
 void restore_current_device(c10::DeviceIndex index) noexcept { current = index; }
 
 c10::DeviceIndex index_of(std::optional<c10::Device> device) {
-  return device && device->has_index() ? device->index() : current;
+  return device && device->has_index() ? device->index() : current_device();
 }
 
 void register_backend() {

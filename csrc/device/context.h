@@ -14,6 +14,8 @@ c10::DeviceIndex device_count();
 void set_device_count(c10::DeviceIndex count);
 
 c10::DeviceIndex current_device();
+/// For the threads that have not chosen one.
+void set_default_device(c10::DeviceIndex index);
 void set_current_device(c10::DeviceIndex index);
 /// For an index that has been current before.
 void restore_current_device(c10::DeviceIndex index) noexcept;

@@ -16,12 +16,12 @@ namespace {
 // With excess precision, a 16-bit result would depend on where a cut falls.
 const pjrt::Options kCommonOptions{{"xla_allow_excess_precision", false}};
 
-std::string client_compile_options(const pjrt::Client& client, const Settings& settings) {
+pjrt::Options client_compile_options(const pjrt::Client& client, const Settings& settings) {
   pjrt::Options options = kCommonOptions;
   options.insert(options.end(), settings.compile_options.begin(), settings.compile_options.end());
   // By default the CPU compiler loses NaN in max and min.
   if (client.platform_name() == "cpu") options.emplace_back("xla_cpu_enable_fast_min_max", false);
-  return pjrt::compile_options(options, false);
+  return options;
 }
 
 // An executable holds machine code for the processor that compiled it.
@@ -40,20 +40,21 @@ std::string environment(const char* name) {
 
 }  // namespace
 
-std::string tpu_compile_options(size_t arguments) {
+std::string tpu_compile_options(const Source& source) {
   constexpr size_t kMostUntupledArguments = 2000;
-  return pjrt::compile_options(kCommonOptions, arguments > kMostUntupledArguments);
+  return pjrt::compile_options(kCommonOptions, source.arguments > kMostUntupledArguments,
+                               source.replicas);
 }
 
 Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
     : client_(client),
       on_tpu_(client.platform_name() == "tpu"),
-      options_(on_tpu_ ? tpu_compile_options(0) : client_compile_options(client, settings)),
+      options_(on_tpu_ ? kCommonOptions : client_compile_options(client, settings)),
       dump_dir_(settings.dump_dir) {
-  std::string identity =
-      str(client.plugin().build(), '\n', client.platform_version(), '\n',
-          client.device_kind(client.devices()[0]), '\n', processor_features(), '\n', options_, '\n',
-          environment("XLA_FLAGS"), '\n', environment("LIBTPU_INIT_ARGS"), '\n');
+  std::string identity = str(client.plugin().build(), '\n', client.platform_version(), '\n',
+                             client.device_kind(client.devices()[0]), '\n', processor_features(),
+                             '\n', pjrt::compile_options(options_, false, {}), '\n',
+                             environment("XLA_FLAGS"), '\n', environment("LIBTPU_INIT_ARGS"), '\n');
   target_.uses_eigen = client.platform_name() == "cpu";
   if (on_tpu_) target_ = ops::tpu_target(client.device_kind(client.devices()[0]));
   if (!settings.rehearsal_topology.empty()) {
@@ -68,28 +69,31 @@ Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
     cache_.emplace(settings.cache_dir, settings.cache_bytes, identity);
 }
 
-pjrt::LoadedExecutable Compiler::compile_afresh(const std::string& text, size_t arguments) const {
-  if (rehearsal_) rehearsal_->compile(text, tpu_compile_options(arguments));
-  return client_.compile(text, on_tpu_ ? tpu_compile_options(arguments) : options_);
+pjrt::LoadedExecutable Compiler::compile_afresh(const Source& source) const {
+  if (rehearsal_) rehearsal_->compile(source.text, tpu_compile_options(source));
+  return client_.compile(source.text,
+                         on_tpu_ ? tpu_compile_options(source)
+                                 : pjrt::compile_options(options_, false, source.replicas));
 }
 
-pjrt::LoadedExecutable Compiler::compile(const std::string& text, size_t arguments) const {
-  if (!interruptible()) return find_or_compile(text, arguments);
-  auto resumed = interrupted_.extract(text);
+pjrt::LoadedExecutable Compiler::compile_interruptibly(const Source& source) const {
+  if (!interruptible()) return compile_afresh(source);
+  auto resumed = interrupted_.extract(source);
   auto job = resumed ? std::move(resumed.mapped())
-                     : in_background([=, this] { return find_or_compile(text, arguments); });
+                     : in_background([=, this] { return compile_afresh(source); });
   try {
     wait_interruptibly(job);
   } catch (...) {
-    interrupted_.emplace(text, std::move(job));
+    interrupted_.emplace(source, std::move(job));
     throw;
   }
   return job.get();
 }
 
-pjrt::LoadedExecutable Compiler::find_or_compile(const std::string& text, size_t arguments) const {
-  if (!dump_dir_.empty()) dump(text);
-  if (const auto saved = cache_ ? cache_->find(text) : std::nullopt) {
+pjrt::LoadedExecutable Compiler::compile(const Source& source) const {
+  if (!dump_dir_.empty()) dump(source.text);
+  const std::string key = source.text + join(source.replicas);
+  if (const auto saved = cache_ ? cache_->find(key) : std::nullopt) {
     try {
       pjrt::LoadedExecutable executable = client_.load(*saved);
       ++stats().disk_cache_hits;
@@ -99,13 +103,13 @@ pjrt::LoadedExecutable Compiler::find_or_compile(const std::string& text, size_t
   }
 
   const auto start = std::chrono::steady_clock::now();
-  pjrt::LoadedExecutable executable = compile_afresh(text, arguments);
+  pjrt::LoadedExecutable executable = compile_interruptibly(source);
   ++stats().compiles;
   stats().compile_nanoseconds +=
       std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
 
   try {
-    if (cache_) cache_->store(text, executable.executable().serialize());
+    if (cache_) cache_->store(key, executable.executable().serialize());
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): not every plugin can serialise
   }
   return executable;
@@ -113,7 +117,7 @@ pjrt::LoadedExecutable Compiler::find_or_compile(const std::string& text, size_t
 
 bool Compiler::accepts(const std::string& text) const {
   try {
-    compile_afresh(text, 0);
+    compile_afresh({text});
     return true;
   } catch (const Error&) {
     return false;

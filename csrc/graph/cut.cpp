@@ -43,6 +43,7 @@ Cut::Cut(std::vector<Node*> selected) : nodes(std::move(selected)) {
       values.push_back(result);
     }
     digests.push_back(digest);
+    if (node->operation->peers) peers = node->operation->peers;
     if (node->backward) backward_end = digests.size();
   }
   for (uint32_t i = 0; i < values.size(); ++i) {

@@ -27,6 +27,8 @@ struct Cut {
   std::vector<Digest> digests;
   /// How many of the nodes reach to the last of a backward pass; 0 if this is no training step.
   size_t backward_end = 0;
+  /// Those of its collectives, which are all of one group.
+  std::shared_ptr<ops::Peers> peers;
 
   /// The same as `digests`, less all that may follow from sizes.
   std::vector<Digest> forms() const;

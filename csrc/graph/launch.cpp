@@ -8,6 +8,7 @@
 #include "graph/preparation.h"
 #include "graph/repadding.h"
 #include "graph/simulation.h"
+#include "ops/collectives.h"
 
 namespace torch_tpu::graph {
 namespace {
@@ -40,17 +41,18 @@ std::vector<int64_t> withheld(const Program& program, const Cut& cut,
   return kept;
 }
 
-std::vector<PJRT_Buffer*> arguments_of(const Program& program, const Cut& cut, int device) {
+std::vector<PJRT_Buffer*> arguments_of(const Program& program, const Cut& cut, int device,
+                                       Words& scalars) {
   Code& code = *program.code;
   std::vector<PJRT_Buffer*> arguments;
-  arguments.reserve(code.argument_count);
+  arguments.reserve(code.source.arguments);
   const std::shared_ptr<const bounds::Padding> none;
   for (Array* input : cut.inputs) {
     const auto& padding = program.fit ? program.fit->inputs[arguments.size()] : none;
     arguments.push_back(buffer_with(padding, *input, device).get());
   }
   if (!program.packing.uses().empty()) {
-    arguments.push_back(code.scalars.on(device, program.packing.pack(cut.scalars)));
+    arguments.push_back(scalars.on(device, program.packing.pack(cut.scalars)));
   }
   if (program.fit && !program.fit->lengths.empty()) {
     arguments.push_back(code.lengths.on(device, program.fit->lengths));
@@ -58,22 +60,59 @@ std::vector<PJRT_Buffer*> arguments_of(const Program& program, const Cut& cut, i
   return arguments;
 }
 
-void launch(Program& program, const Cut& cut, const Trace& trace) {
+// Other ranks may be threads of this process, so the lock is given up while they are waited for.
+// Meanwhile nothing else is launched on the device.
+class Meeting {
+ public:
+  Meeting(Lock& lock, Device& device) : device_(device) {
+    device.in_meeting = true;
+    unlocked_.emplace(lock);
+  }
+  Meeting(const Meeting&) = delete;
+  Meeting& operator=(const Meeting&) = delete;
+  ~Meeting() {
+    unlocked_.reset();
+    device_.in_meeting = false;
+    device_.meeting_over.notify_all();
+  }
+
+ private:
+  Device& device_;
+  std::optional<Unlocked> unlocked_;
+};
+
+void launch(Lock& lock, Program& program, const Cut& cut, const Trace& trace) {
   Device& device = Runtime::get().device(trace.device());
-  const std::vector<PJRT_Buffer*> arguments = arguments_of(program, cut, trace.device());
+  Code& code = *program.code;
+  Words own_scalars;
+  const std::vector<PJRT_Buffer*> arguments =
+      arguments_of(program, cut, trace.device(), cut.peers ? own_scalars : code.scalars);
   const std::vector<int64_t> kept = withheld(program, cut, arguments);
+  const auto start = [&](int launch_id) {
+    return code.executable.launch(device.handle, arguments, kept,
+                                  program.outputs.size() + (program.faults ? 1 : 0), launch_id);
+  };
 
   pjrt::LoadedExecutable::Launch launched;
+  std::vector<ArrayRef> inputs;
+  std::vector<ArrayRef> outputs;
   try {
-    launched = program.code->executable.launch(device.handle, arguments, kept,
-                                               program.outputs.size() + (program.faults ? 1 : 0));
+    if (cut.peers) {
+      inputs = std::vector<ArrayRef>(cut.inputs.begin(), cut.inputs.end());
+      outputs = cut.take(program.outputs);
+      const Meeting meeting(lock, device);
+      launched = start(cut.peers->meet(code.digest, *program.name));
+    } else {
+      launched = start(0);
+    }
   } catch (const Error& error) {
     const auto failure = std::make_shared<Error>(
         error.kind(), str(*program.name, " could not be launched: ", error.what()));
     // With its inputs intact the work can stay pending. Otherwise nothing can compute it.
     if (std::ranges::any_of(cut.inputs,
                             [](const Array* input) { return input->buffer.deleted(); })) {
-      for (const ArrayRef& output : cut.take(cut.outputs)) output->resolve({}, failure);
+      for (const ArrayRef& output : cut.peers ? outputs : cut.take(cut.outputs))
+        output->resolve({}, failure);
     }
     throw Error(*failure);
   }
@@ -89,7 +128,7 @@ void launch(Program& program, const Cut& cut, const Trace& trace) {
   }
   stats().donated_buffers += std::ssize(task.donated);
 
-  const std::vector<ArrayRef> outputs = cut.take(program.outputs);
+  if (!cut.peers) outputs = cut.take(program.outputs);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!outputs[i]) continue;
     if (program.fit) outputs[i]->padding = program.fit->outputs[i];
@@ -122,7 +161,12 @@ std::shared_ptr<Program> run(Lock& lock, Trace& trace, bool in_order,
                              const std::function<std::vector<Node*>()>& select) {
   bool compiled = false;
   bool try_known_step = in_order && trace.active();
-  for (std::vector<Node*> nodes = select(); !nodes.empty(); nodes = select()) {
+  Device& device = Runtime::get().device(trace.device());
+  const auto next = [&] {
+    device.meeting_over.wait(lock, [&] { return !device.in_meeting; });
+    return select();
+  };
+  for (std::vector<Node*> nodes = next(); !nodes.empty(); nodes = next()) {
     const Cut cut(std::move(nodes));
     for (const Array* input : cut.inputs) check_usable(*input);
     const bool training = cut.backward_end > 0;
@@ -133,16 +177,15 @@ std::shared_ptr<Program> run(Lock& lock, Trace& trace, bool in_order,
       if (Simulation* simulation = Simulation::current()) {
         simulation->launch(program, cut);
       } else {
-        launch(*program, cut, trace);
+        launch(lock, *program, cut, trace);
       }
       return program;
-    } else if (training && std::exchange(try_known_step, false)) {
+    } else if (training && !cut.peers && std::exchange(try_known_step, false)) {
       if (const auto end = known_step_end(cut)) flush(lock, trace, *end);
     } else {
       // A second miss means that another thread keeps changing these nodes, so it has to wait.
       const Preparation how{.may_unlock = !compiled, .may_split = in_order && trace.active()};
-      const std::vector<size_t> cuts =
-          prepare(lock, cut, Runtime::get().device(trace.device()), how);
+      const std::vector<size_t> cuts = prepare(lock, cut, device, how);
       compiled = cuts.empty();
       for (size_t position : cuts) flush(lock, trace, position);
     }

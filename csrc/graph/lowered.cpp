@@ -50,7 +50,8 @@ std::vector<std::string> donations(const Cut& cut, std::span<const uint32_t> out
     if (!paired[i]) ++unpaired[str(output_types[i])];
   }
   for (size_t i = 0; i < cut.inputs.size(); ++i) {
-    if (attributes[i].empty() && Cut::private_to_cut(*cut.inputs[i]) &&
+    // Which tensors are alive may differ between ranks, and their programs must not.
+    if (attributes[i].empty() && !cut.peers && Cut::private_to_cut(*cut.inputs[i]) &&
         unpaired[str(input_types[i])]-- > 0) {
       attributes[i] = "jax.buffer_donor = true";
     }

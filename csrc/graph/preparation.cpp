@@ -6,6 +6,7 @@
 #include "graph/buckets.h"
 #include "graph/mappings.h"
 #include "graph/simulation.h"
+#include "ops/collectives.h"
 
 namespace torch_tpu::graph {
 namespace {
@@ -57,7 +58,8 @@ void compile(Lock& lock, bool unlock, const Program& program, const Cut& cut,
              const Device& device) {
   const Runtime& runtime = Runtime::get();
   Code& code = *program.code;
-  if (runtime.client().platform_name() == "cpu" && mappings_run_short(code.text)) caches() = {};
+  if (runtime.client().platform_name() == "cpu" && mappings_run_short(code.source.text))
+    caches() = {};
   Operations operations;
   for (const Node* node : cut.nodes) operations.push_back(node->operation);
   std::optional<Unlocked> unlocked;
@@ -68,13 +70,26 @@ void compile(Lock& lock, bool unlock, const Program& program, const Cut& cut,
     uninterrupted.emplace();
   }
   try {
-    code.executable = runtime.compiler().compile(std::exchange(code.text, {}), code.argument_count);
+    code.executable = runtime.compiler().compile(
+        {std::exchange(code.source.text, {}), code.source.arguments, code.source.replicas});
   } catch (const Error& error) {
-    const std::string op = error.kind() == Error::Kind::OutOfMemory ? "" : culprit(operations);
+    const std::string op = error.kind() == Error::Kind::OutOfMemory || !code.source.replicas.empty()
+                               ? ""
+                               : culprit(operations);
     throw Error(error.kind(),
                 str(op.empty() ? *program.name : op, " could not be compiled: ", error.what()));
   }
   check_memory(program, device);
+}
+
+// Replicas in one process meet only if they run the very same executable.
+std::shared_ptr<Code> shared_among_replicas(std::shared_ptr<Code> code, const ops::Peers& peers) {
+  static auto& all = *new std::unordered_map<Digest, std::weak_ptr<Code>, Digest::Hash>;
+  code->source.replicas = peers.devices;
+  code->digest = Digest().add(code->source.text).add(peers.devices);
+  if (Simulation::current() != nullptr) return code;
+  std::erase_if(all, [](const auto& entry) { return entry.second.expired(); });
+  return all.try_emplace(code->digest, code).first->second.lock();
 }
 
 }  // namespace
@@ -119,7 +134,8 @@ std::vector<size_t> prepare(Lock& lock, const Cut& cut, const Device& device, Pr
   const Digest form = cut.forms().back();
   const Simulation* simulation = Simulation::current();
   const std::shared_ptr<Program> outdated = programs().find(cut);
-  const bool may_pad = simulation == nullptr && !(outdated && outdated->fit->settled) &&
+  const bool may_pad = simulation == nullptr && !cut.peers &&
+                       !(outdated && outdated->fit->settled) &&
                        caches().too_large_to_pad.find(digest) == nullptr;
   const ops::Target& target =
       simulation == nullptr ? Runtime::get().target() : simulation->target();
@@ -142,10 +158,11 @@ std::vector<size_t> prepare(Lock& lock, const Cut& cut, const Device& device, Pr
   if (!program->code) {
     program->code = std::make_shared<Code>(lowered->translation.builder(), lowered->results,
                                            lowered->donations);
+    if (cut.peers) program->code = shared_among_replicas(program->code, *cut.peers);
   }
   try {
     if (simulation == nullptr && !program->code->executable) {
-      compile(lock, how.may_unlock, *program, cut, device);
+      compile(lock, how.may_unlock && !cut.peers, *program, cut, device);
     }
   } catch (const Error& error) {
     if (!program->fit || error.kind() != Error::Kind::OutOfMemory) throw;

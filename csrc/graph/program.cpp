@@ -10,6 +10,7 @@ namespace {
 constexpr size_t kMostVariants = 8;
 
 std::string describe(const Cut& cut) {
+  if (cut.peers && cut.nodes.size() == 1) return cut.nodes[0]->operation->name;
   const auto bytes = [](const Node* node) { return node->operation->results[0].bytes(); };
   const ops::Operation& largest = *(*std::ranges::max_element(cut.nodes, {}, bytes))->operation;
   return str("a program of ", cut.nodes.size(), " op(s), whose largest result is ", largest.name,
@@ -45,7 +46,7 @@ PJRT_Buffer* Words::on(int device, std::vector<uint32_t> words) {
 
 Code::Code(const hlo::Builder& builder, const hlo::Values& results,
            const std::vector<std::string>& donations)
-    : text(builder.text(results)), argument_count(builder.function({}).arguments.size()) {
+    : source{builder.text(results), builder.function({}).arguments.size()} {
   for (int64_t i = 0; i < std::ssize(donations); ++i) {
     if (!donations[i].empty()) donated.push_back(i);
   }
@@ -64,7 +65,7 @@ Program::Program(const Cut& cut, const Lowered& lowered)
 }
 
 bool Program::serves(const Cut& cut) const {
-  return outputs == cut.outputs || (cut.backward_end > 0 && can_serve(*this, cut));
+  return outputs == cut.outputs || (cut.backward_end > 0 && !cut.peers && can_serve(*this, cut));
 }
 
 std::shared_ptr<Program> Variants::find(const Cut& cut) const {

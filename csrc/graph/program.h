@@ -7,6 +7,7 @@
 
 #include "base/memo.h"
 #include "bounds/padding.h"
+#include "graph/compiler.h"
 #include "graph/lowered.h"
 #include "pjrt/executable.h"
 
@@ -28,8 +29,8 @@ struct Code {
   Code(const hlo::Builder& builder, const hlo::Values& results,
        const std::vector<std::string>& donations);
 
-  std::string text;  // until it is compiled
-  size_t argument_count;
+  Source source;                 // its text only until it is compiled
+  Digest digest;                 // of that, if it has collectives
   std::vector<int64_t> donated;  // indices into the cut's inputs
   pjrt::LoadedExecutable executable;
   int64_t memory_bytes = 0;  // by the compiler's count

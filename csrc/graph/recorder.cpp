@@ -81,9 +81,8 @@ void note_initial_state(std::span<const View> operands, std::span<const View> re
   }
 }
 
-// `routine_weight` is 0 for a plain op.
 // Makes the cuts that are due, has `add_nodes` record a call, and launches it if the mode says so.
-void call(uint64_t form, size_t routine_weight, std::span<const View> operands,
+void call(uint64_t form, const ops::Operation* operation, std::span<const View> operands,
           std::span<const View> results, const Origin& origin, const auto& add_nodes) {
   if (const Capture* capture = Capture::current()) {
     const Lock lock = lock_graph();
@@ -107,10 +106,15 @@ void call(uint64_t form, size_t routine_weight, std::span<const View> operands,
     }
     const std::shared_ptr<Trace> trace = choose_trace(lock, operands, results, origin);
     for (size_t position : cuts_due(*trace, operands, origin)) flush(lock, *trace, position);
-    if (routine_weight > 0) {
+    if (operation != nullptr && operation->is_routine) {
       if (const auto due = cut_before_routine(*trace, form, operands, origin))
         flush(lock, *trace, *due);
-      trace->rhythm.routine_weight += routine_weight;
+      trace->rhythm.routine_weight += operation->weight;
+    }
+    if (operation != nullptr && operation->peers) {  // a program has the replicas of one group
+      const ops::Peers* before = trace->rhythm.peers;
+      if (before != nullptr && before != operation->peers.get()) flush(lock, *trace, trace->end());
+      trace->rhythm.peers = operation->peers.get();
     }
     while (Array* value = foreign_value(trace.get(), operands, results)) {
       materialize(lock, ArrayRef(value));
@@ -148,7 +152,7 @@ void check_fits(const View& view) {
 
 void record(const std::shared_ptr<const ops::Operation>& operation, std::span<const View> operands,
             std::span<const Scalar> scalars, std::span<const View> results, const Origin& origin) {
-  call(operation->form, operation->is_routine ? operation->weight : 0, operands, results, origin,
+  call(operation->form, operation.get(), operands, results, origin,
        [&](const Recording& recording) {
          ArrayRefs values;
          for (const View& view : operands) values.push_back(recording.read(view));
@@ -161,9 +165,28 @@ void record(const std::shared_ptr<const ops::Operation>& operation, std::span<co
        });
 }
 
+void run_alone(const std::shared_ptr<const ops::Operation>& operation, const View& operand,
+               const View& result, const Origin& origin) {
+  Capture::forbid("has a collective");
+  Runtime::get().device(result.storage->device());
+  Lock lock = lock_graph();
+  if (Simulation* simulation = Simulation::current()) simulation->touch(*operand.storage);
+  const std::shared_ptr<Trace> trace = choose_trace(lock, {&operand, 1}, {&result, 1}, origin);
+  if (Array* value = foreign_value(trace.get(), {&operand, 1}, {}))
+    materialize(lock, ArrayRef(value));
+  const ArrayRef value = Recording(*trace, origin).read(operand);
+  materialize(lock, value);
+  const std::shared_ptr<Trace> own = Trace::make(trace->device(), Trace::Kind::Backward);
+  const Origin outside;
+  const ArrayRef computed(
+      Recording(*own, outside).add(operation, std::array{value.get()}, {}).results[0]);
+  flush(lock, *own, own->end());
+  result.storage->assign(computed.get());
+}
+
 void copy(const View& to, const View& from, const Origin& origin) {
   const uint64_t form = Digest().add(to.sizes.size()).add(static_cast<uint64_t>(to.dtype)).high;
-  call(form, 0, {&from, 1}, {&to, 1}, origin, [&](const Recording& recording) {
+  call(form, nullptr, {&from, 1}, {&to, 1}, origin, [&](const Recording& recording) {
     // Values are immutable, so a clone, or a copy of a storage as bytes, only shares one.
     if (to.dtype == from.dtype && to.conjugate == from.conjugate && to.negative == from.negative &&
         std::ranges::equal(to.sizes, from.sizes) && std::ranges::equal(to.strides, from.strides) &&
@@ -182,6 +205,10 @@ void transfer(Storage& to, Storage& from) {
   if (from.staged) {
     to.share(from);
   } else if (const ArrayRef value = launched_value(lock, from)) {
+    if (device == Runtime::get().device(from.device()).handle) {
+      to.share(from);
+      return;
+    }
     pjrt::Buffer moved = value->buffer ? value->buffer.copy_to_device(device) : pjrt::Buffer{};
     const ArrayRef copy = ArrayRef::of(*value->type, std::move(moved), value->error);
     copy->padding = value->padding;
@@ -252,6 +279,8 @@ void synchronize(int device) {
   flush_traces(device, false);
   Runtime::get().device(device).queue.drain();
 }
+
+void launch_pending(int device) { flush_traces(device, false); }
 
 void end_step(int device) {
   Lock lock = lock_graph();

@@ -15,6 +15,10 @@ void check_fits(const View& view);
 void record(const std::shared_ptr<const ops::Operation>& operation, std::span<const View> operands,
             std::span<const Scalar> scalars, std::span<const View> results, const Origin& origin);
 
+/// Launches a collective at once, as a program that holds nothing else. `result` is a new tensor.
+void run_alone(const std::shared_ptr<const ops::Operation>& operation, const View& operand,
+               const View& result, const Origin& origin);
+
 /// Copies within one device, converting and broadcasting.
 void copy(const View& to, const View& from, const Origin& origin);
 
@@ -30,6 +34,8 @@ void download(Storage& storage, std::byte* destination);
 /// Launches the pending work of every thread on `device`, and waits for it.
 void synchronize(int device);
 
+/// The same, without waiting.
+void launch_pending(int device);
 /// Launches this thread's pending work, unless that is a training step, which the next one cuts.
 void end_step(int device);
 

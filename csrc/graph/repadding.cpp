@@ -41,7 +41,7 @@ pjrt::Buffer move(const Array& array, const Padding& to, int device) {
     return runtime.upload(device, {type.dtype, to.bounds}, to.apply(type.dtype, bytes).data());
   }
   if (!move.executable) {
-    move.executable = runtime.compiler().compile(repadding_program(type.dtype, from, to), 1);
+    move.executable = runtime.compiler().compile({repadding_program(type.dtype, from, to), 1});
   }
   ++stats().launches;
   return std::move(

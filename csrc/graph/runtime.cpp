@@ -44,7 +44,11 @@ Runtime::Runtime(const Settings& settings)
       compiler_(client_, settings) {
   // A plugin that reports no limit keeps its buffers in the host's memory.
   const int64_t host_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  for (PJRT_Device* handle : client_.devices()) {
+  std::vector<PJRT_Device*> handles(client_.devices().begin(), client_.devices().end());
+  if (settings.local_ranks > 0) {
+    handles = std::vector(settings.local_ranks, handles[settings.local_rank % handles.size()]);
+  }
+  for (PJRT_Device* handle : handles) {
     Device& device = devices_.emplace_back();
     device.handle = handle;
     device.memory_bytes = client_.memory(handle).limit.value_or(host_bytes);

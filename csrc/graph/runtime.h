@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <optional>
@@ -32,6 +33,9 @@ struct Device {
   /// The most that one launch has needed, with its arguments and temporaries.
   std::atomic<int64_t> largest_launch_bytes;
   Queue queue;
+  /// Whether a program with collectives is being launched. Under the graph's lock.
+  bool in_meeting = false;
+  std::condition_variable meeting_over;
 };
 
 class Runtime {

@@ -14,6 +14,8 @@ struct Settings {
   /// If set, libtpu (at `rehearsal_plugin`) first compiles every program for this topology.
   std::string rehearsal_topology;
   std::string rehearsal_plugin;
+  /// In a job, the process has one device, which answers to the index of every rank on its host.
+  int local_rank = 0, local_ranks = 0;
   std::string cache_dir;  // empty for no disk cache
   int64_t cache_bytes = 0;
   std::string dump_dir;

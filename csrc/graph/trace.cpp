@@ -74,6 +74,7 @@ std::shared_ptr<Trace> Trace::retire(size_t position, Kind kind) {
   std::erase_if(rhythm.uses, [&](const Use& use) { return use.position < position; });
   rhythm.next_look = 0;
   rhythm.routine_weight = 0;
+  if (entries_.empty()) rhythm.peers = nullptr;
   return rest;
 }
 

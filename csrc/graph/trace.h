@@ -43,6 +43,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
     size_t next_look = 0;
     int64_t uploaded_bytes = 0;
     size_t routine_weight = 0;
+    const ops::Peers* peers = nullptr;  // of the last collective; only compared
   };
 
   Trace(int device, Kind kind);

@@ -212,4 +212,12 @@ Value gather(Value operand, Value indices, const Addressing& addressing);
 Value scatter(Value operand, Value indices, Value updates, const Addressing& addressing,
               const Combiner& combine);
 
+// ---- Collectives, between all `replicas` of the program. They join or split the first axis.
+
+Value replica_id(Builder& builder);
+Value all_reduce(Value x, int64_t replicas, const Combiner& combine);
+Value all_gather(Value x, int64_t replicas);
+Value reduce_scatter(Value x, int64_t replicas, const Combiner& combine);
+Value all_to_all(Value x, int64_t replicas);
+
 }  // namespace torch_tpu::hlo

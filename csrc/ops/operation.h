@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,6 +16,7 @@
 namespace torch_tpu::ops {
 
 class Op;
+class Peers;
 
 /// What one parameter of a lowering receives.
 struct Argument {
@@ -51,8 +53,9 @@ struct Operation {
   /// The results where PyTorch's shape function gave them; the lowering's are fitted to these.
   std::vector<hlo::Type> expected;
 
-  bool is_routine = false;  // a compiled graph, or a piece of one
-  size_t weight = 1;        // how many ops it stands for
+  std::shared_ptr<Peers> peers;  // of a collective
+  bool is_routine = false;       // a compiled graph, or a piece of one
+  size_t weight = 1;             // how many ops it stands for
 
   // The rest is filled by `complete`.
 

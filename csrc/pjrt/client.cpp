@@ -65,13 +65,21 @@ PJRT_Client* create_client(const Plugin& plugin, const Options& options) {
 
 }  // namespace
 
-std::string compile_options(const Options& overrides, bool tupled_arguments) {
+std::string compile_options(const Options& overrides, bool tupled_arguments,
+                            std::span<const int64_t> replicas) {
   constexpr uint64_t kUnset = ~uint64_t{0};
-  const std::string build = number_field(1, kUnset) +  // device_ordinal
-                            number_field(4, 1) +       // num_replicas
-                            number_field(5, 1);        // num_partitions
+  std::string build = number_field(1, kUnset) +                                // device_ordinal
+                      number_field(4, std::max<size_t>(replicas.size(), 1)) +  // num_replicas
+                      number_field(5, 1);                                      // num_partitions
+  if (!replicas.empty()) {
+    std::string ids;
+    for (int64_t id : replicas) ids += number_field(1, id);
+    // device_assignment: replica_count, computation_count and computation_devices
+    build +=
+        bytes_field(9, number_field(1, replicas.size()) + number_field(2, 1) + bytes_field(3, ids));
+  }
   std::string proto = number_field(2, tupled_arguments ? 1 : 0) + bytes_field(3, build) +
-                      number_field(4, 1);  // compile_portable_executable
+                      number_field(4, replicas.empty() ? 1 : 0);  // compile_portable_executable
   for (const Option& option : overrides) {
     proto += bytes_field(7, bytes_field(1, option.first) + bytes_field(2, option_override(option)));
   }
@@ -100,6 +108,12 @@ std::string Client::device_kind(PJRT_Device* device) const {
       PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
   const auto args = PJRT_CALL(plugin_, DeviceDescription_Kind, .device_description = description);
   return {args.device_kind, args.device_kind_size};
+}
+
+int Client::device_id(PJRT_Device* device) const {
+  auto* description =
+      PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
+  return PJRT_CALL(plugin_, DeviceDescription_Id, .device_description = description).id;
 }
 
 Client::Memory Client::memory(PJRT_Device* device) const {

@@ -10,9 +10,10 @@
 
 namespace torch_tpu::pjrt {
 
-/// A serialised CompileOptionsProto for a portable program on one device. `overrides` are XLA's
-/// options by name.
-std::string compile_options(const Options& overrides, bool tupled_arguments);
+/// A serialised CompileOptionsProto with a replica on each device of these ids, or with none for a
+/// program that runs on any one device. `overrides` are XLA's options by name.
+std::string compile_options(const Options& overrides, bool tupled_arguments,
+                            std::span<const int64_t> replicas);
 
 /// Lives as long as the process, since buffers may be released at any point of its exit.
 class Client {
@@ -24,6 +25,8 @@ class Client {
   std::string platform_version() const;
   std::span<PJRT_Device* const> devices() const { return devices_; }
   std::string device_kind(PJRT_Device* device) const;
+  /// Its number among the devices of all processes.
+  int device_id(PJRT_Device* device) const;
   struct Memory {
     int64_t in_use = 0;
     std::optional<int64_t> limit;

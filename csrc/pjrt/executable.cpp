@@ -48,8 +48,9 @@ Executable LoadedExecutable::executable() const {
 LoadedExecutable::Launch LoadedExecutable::launch(PJRT_Device* device,
                                                   std::span<PJRT_Buffer* const> arguments,
                                                   std::span<const int64_t> kept,
-                                                  size_t output_count) const {
+                                                  size_t output_count, int launch_id) const {
   PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE,
+                              .launch_id = launch_id,
                               .non_donatable_input_indices = kept.data(),
                               .num_non_donatable_input_indices = kept.size()};
   PJRT_Buffer* const* argument_list = arguments.data();

@@ -41,8 +41,9 @@ class LoadedExecutable : public Handle<PJRT_LoadedExecutable> {
   Executable executable() const;
 
   /// Starts the program. The arguments at `kept` are not donated, whatever the program says.
+  /// Replicas find each other by `launch_id`.
   Launch launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
-                std::span<const int64_t> kept, size_t output_count) const;
+                std::span<const int64_t> kept, size_t output_count, int launch_id = 0) const;
 };
 
 }  // namespace torch_tpu::pjrt

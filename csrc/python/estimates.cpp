@@ -16,15 +16,17 @@ namespace {
 
 using graph::Simulation;
 
-// Each launch as (text, argument count, other resident bytes), and the types of the placeholders.
+// Each launch as (text, argument count, replicas, other resident bytes), and the types of the
+// placeholders.
 auto end_simulated_step() {
   for (int device = 0; device < graph::Runtime::get().device_count(); ++device)
     graph::end_step(device);
   const graph::Lock lock = graph::lock_graph();
   const Simulation::Log log = Simulation::current()->take_log();
-  std::vector<std::tuple<std::string, size_t, int64_t>> launches;
+  std::vector<std::tuple<std::string, size_t, hlo::Dims, int64_t>> launches;
   for (const auto& [program, other_bytes] : log.launches) {
-    launches.emplace_back(program->code->text, program->code->argument_count, other_bytes);
+    const graph::Source& source = program->code->source;
+    launches.emplace_back(source.text, source.arguments, source.replicas, other_bytes);
   }
   std::vector<std::string> placeholders;
   for (const hlo::Type& type : log.placeholders) placeholders.push_back(str(type.dtype, type.dims));
@@ -32,13 +34,14 @@ auto end_simulated_step() {
 }
 
 py::tuple compile_for(const std::string& libtpu, const std::string& topology,
-                      const std::string& text, size_t arguments) {
+                      const std::string& text, size_t arguments, const hlo::Dims& replicas) {
   pjrt::Executable executable;
   {
     const py::gil_scoped_release without_gil;
     auto job = in_background([=] {
       return pjrt::Topology(pjrt::Plugin::load(libtpu), topology)
-          .compile(text, graph::tpu_compile_options(arguments));
+          .compile(text,
+                   graph::tpu_compile_options({.arguments = arguments, .replicas = replicas}));
     });
     wait_interruptibly(job);
     executable = job.get();

@@ -14,6 +14,7 @@
 #include "graph/runtime.h"
 #include "python/errors.h"
 #include "python/estimates.h"
+#include "python/groups.h"
 #include "python/subgraphs.h"
 
 namespace py = pybind11;
@@ -62,6 +63,8 @@ void bind_runtime(py::module_& m) {
       .def_readwrite("compile_options", &Settings::compile_options)
       .def_readwrite("rehearsal_topology", &Settings::rehearsal_topology)
       .def_readwrite("rehearsal_plugin", &Settings::rehearsal_plugin)
+      .def_readwrite("local_rank", &Settings::local_rank)
+      .def_readwrite("local_ranks", &Settings::local_ranks)
       .def_readwrite("cache_dir", &Settings::cache_dir)
       .def_readwrite("cache_bytes", &Settings::cache_bytes)
       .def_readwrite("dump_dir", &Settings::dump_dir);
@@ -99,6 +102,7 @@ void bind_device(py::module_& m) {
   m.def("forbid_fallback", &device::forbid_fallback);
   m.def("device_count", &device::device_count);
   m.def("set_device_count", &device::set_device_count);
+  m.def("set_default_device", &device::set_default_device);
   m.def("current_device", &device::current_device);
   m.def("set_device", &device::set_current_device);
   m.def("default_generator", [](c10::DeviceIndex index) {
@@ -119,4 +123,5 @@ PYBIND11_MODULE(_C, m) {
   torch_tpu::bind_device(m);
   torch_tpu::bind_estimates(m);
   torch_tpu::bind_subgraphs(m);
+  torch_tpu::bind_groups(m);
 }

@@ -2,16 +2,16 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from torch_tpu import _C, _host_state, _optimized_hlo, _platform, _runtime, _settings
+from torch_tpu import _C, _host_state, _optimized_hlo, _platform, _runtime, _settings, _slices
 
 # The bfloat16 peak that libtpu assumes, over the operations that the matrix units do in a cycle.
 _CLOCK_HZ = {"v4": 1.05e9, "v5e": 1.5e9, "v5p": 1.5e9, "v6e": 1.75e9, "v7": 1.9e9}
 _MOST_CALLS = 8
 
-Launch = tuple[str, int, int]  # text, argument count, other resident bytes
+Launch = tuple[str, int, list[int], int]  # text, argument count, replicas, other resident bytes
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,15 @@ class Estimate:
 
 
 def _check_chip(chip: str) -> None:
-    if chip not in _settings.TOPOLOGIES:
-        raise ValueError(f"chip must be one of {', '.join(_settings.TOPOLOGIES)}, but is {chip!r}")
+    if chip not in _settings.CHIPS:
+        raise ValueError(f"chip must be one of {', '.join(_settings.CHIPS)}, but is {chip!r}")
 
 
-def _compile(text: str, arguments: int, chip: str) -> Program:
+def _compile(text: str, arguments: int, replicas: Sequence[int], chip: str) -> Program:
     libtpu = _platform.prepare_libtpu()
     start = time.perf_counter()
-    optimized, memory, totals = _C.compile_for(libtpu, _settings.TOPOLOGIES[chip], text, arguments)
+    topology = _slices.topology_name(chip, max(replicas, default=0) + 1)
+    optimized, memory, totals = _C.compile_for(libtpu, topology, text, arguments, replicas)
     seconds = time.perf_counter() - start
     cost = _optimized_hlo.Module(optimized).cost()
     flops, accessed = (totals.get(name, 0.0) for name in ("flops", "bytes accessed"))
@@ -64,15 +65,17 @@ def _compile(text: str, arguments: int, chip: str) -> Program:
 
 
 def _price(launches: list[Launch], placeholders: list[str], chip: str) -> Estimate:
-    distinct = {text: arguments for text, arguments, _ in launches}
-    compiled = {text: _compile(text, arguments, chip) for text, arguments in distinct.items()}
-    programs = [compiled[text] for text, _, _ in launches]
+    distinct = {text: (arguments, replicas) for text, arguments, replicas, _ in launches}
+    compiled = {text: _compile(text, *rest, chip) for text, rest in distinct.items()}
+    programs = [compiled[text] for text, *_ in launches]
     cycles = sum(program.cycles for program in programs)
     return Estimate(
         chip=chip,
         cycles=cycles,
         seconds=cycles / _CLOCK_HZ[chip],
-        peak_bytes=max((compiled[text].peak_bytes + rest for text, _, rest in launches), default=0),
+        peak_bytes=max(
+            (compiled[text].peak_bytes + rest for text, *_, rest in launches), default=0
+        ),
         flops=sum(program.flops for program in programs),
         bytes_accessed=sum(program.bytes_accessed for program in programs),
         unpriced=dict(sum((Counter(program.unpriced) for program in programs), Counter())),
@@ -88,7 +91,7 @@ def _repeat(step: Callable[[], object]) -> tuple[list[Launch], list[str]]:
     for call in range(_MOST_CALLS):
         result = step()  # noqa: F841 (alive while the next call runs, as in a loop)
         launches, placeholders = _C.end_simulated_step()
-        texts = [text for text, _, _ in launches]
+        texts = [text for text, *_ in launches]
         if texts == previous and call > 1:
             return launches, placeholders
         previous = texts
@@ -102,7 +105,7 @@ def record(step: Callable[[], object], chip: str = "v5e") -> tuple[list[Launch],
     """The launches and placeholders of a steady-state call. It needs no libtpu."""
     _runtime.start()
     with _host_state.preserved():
-        _C.begin_simulation(_settings.TOPOLOGIES[chip])
+        _C.begin_simulation(_slices.topology_name(chip))
         try:
             return _repeat(step)
         finally:
@@ -124,4 +127,4 @@ def estimate(step: Callable[[], object], chip: str = "v5e") -> Estimate:
 def estimate_program(stablehlo: str, chip: str = "v5e") -> Estimate:
     """Prices one launch of a StableHLO module, from any framework, in the same way."""
     _check_chip(chip)
-    return _price([(stablehlo, 0, 0)], [], chip)
+    return _price([(stablehlo, 0, [], 0)], [], chip)

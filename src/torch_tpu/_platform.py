@@ -7,8 +7,9 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torch_tpu import _slices
 from torch_tpu._settings import Settings
-from torch_tpu_autoload import count_chips
+from torch_tpu_autoload import count_chips, list_chips
 
 Options = list[tuple[str, bool | int | str]]
 
@@ -30,6 +31,8 @@ def choose(settings: Settings) -> str:
 def expected_devices(settings: Settings) -> int:
     """How many devices the plugin will show, as far as that can be told without starting it."""
     platform = choose(settings)
+    if settings.local_ranks:
+        return settings.local_ranks
     if platform == "cpu":
         return settings.cpu_devices
     if platform == "tpu":
@@ -117,6 +120,8 @@ def prepare_plugin(settings: Settings) -> Plugin:
     platform = choose(settings)
     if platform == "cuda":
         plugin.compile_options.extend(_cuda_options())
+    elif platform == "tpu" and settings.local_ranks and (chips := list_chips()):
+        os.environ.update(_slices.libtpu_settings(os.environ, chips, _slices.exchange_hosts))
     elif platform != "cpu" and not count_chips():
         if platform == "tpu":
             raise RuntimeError(

@@ -6,7 +6,16 @@ import sys
 
 import torch
 
-from torch_tpu import _C, _overrides, _platform, _runtime, _settings, tpu
+from torch_tpu import (
+    _C,
+    _accelerate_guard,
+    _overrides,
+    _process_group,
+    _platform,
+    _runtime,
+    _settings,
+    tpu,
+)
 
 
 def _ignore_profiling_timers() -> None:
@@ -30,13 +39,17 @@ def register() -> None:
     torch.utils.rename_privateuse1_backend("tpu")
     # A bad setting is reported at the device's first use, and must not break the import.
     with contextlib.suppress(ValueError):
-        _C.set_device_count(max(_platform.expected_devices(_settings.read()), 1))
+        settings = _settings.read()
+        _C.set_device_count(max(_platform.expected_devices(settings), 1))
+        _C.set_default_device(settings.local_rank)
     _C.set_starter(_runtime.start)
     _C.register_backend()
     torch._register_device_module("tpu", tpu)
     sys.modules["torch.tpu"] = tpu
-    for name in ("amp", "memory", "pallas", "random"):
+    for name in ("amp", "distributed", "memory", "pallas", "random"):
         sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _overrides.install()
+    _process_group.register()
+    _accelerate_guard.install()
     _ignore_profiling_timers()

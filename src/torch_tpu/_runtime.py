@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from torch_tpu import _C, _platform, _settings
+from torch_tpu import _C, _platform, _settings, _slices
 
 _starting = threading.Lock()
 
@@ -40,13 +40,14 @@ def _start(settings: _settings.Settings) -> None:
     native.plugin = plugin.path
     native.client_options = plugin.client_options
     native.compile_options = plugin.compile_options
+    native.local_rank, native.local_ranks = settings.local_rank, settings.local_ranks
     native.cache_dir = settings.cache_dir
     native.cache_bytes = _settings.CACHE_BYTES
     native.dump_dir = settings.dump_dir
     _C.forbid_fallback(settings.forbid_fallback)
     if settings.target:
         native.rehearsal_plugin = _platform.prepare_libtpu()
-        native.rehearsal_topology = _settings.TOPOLOGIES[settings.target]
+        native.rehearsal_topology = _slices.topology_name(settings.target, settings.cpu_devices)
     with _without_info_logs():
         _C.start(native)
     if settings.launch_blocking:

@@ -4,15 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-#: libtpu's name for one host of each chip.
-TOPOLOGIES = {
-    "v4": "v4:2x2x1",
-    "v5e": "v5e:2x2",
-    "v5p": "v5p:2x2x1",
-    "v6e": "v6e:2x2",
-    "v7": "tpu7x:2x2x1",
-}
-
+CHIPS = ("v4", "v5e", "v5p", "v6e", "v7")
 CACHE_BYTES = 4 << 30
 _MOST_DEVICES = 127  # PyTorch's device index is a signed byte
 
@@ -26,6 +18,9 @@ class Settings:
     dump_dir: str
     forbid_fallback: bool
     launch_blocking: bool
+    #: From torchrun. Outside a job there are no ranks.
+    local_rank: int = 0
+    local_ranks: int = 0
 
 
 def _choice(name: str, choices: list[str], default: str) -> str:
@@ -44,6 +39,18 @@ def _cpu_devices() -> int:
     return int(value)
 
 
+def _local_ranks() -> tuple[int, int]:
+    rank, ranks = (os.environ.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    if not (rank.isdecimal() and ranks):
+        return 0, 0
+    if not (ranks.isdecimal() and int(rank) < int(ranks) <= _MOST_DEVICES):
+        raise ValueError(
+            f"LOCAL_WORLD_SIZE must be above LOCAL_RANK ({rank}) and at most {_MOST_DEVICES}, "
+            f"but is {ranks!r}"
+        )
+    return int(rank), int(ranks)
+
+
 def _folder(name: str, default: str = "") -> str:
     """An absolute path, which a later change of directory leaves alone; or empty."""
     value = os.environ.get(name, default)
@@ -52,10 +59,13 @@ def _folder(name: str, default: str = "") -> str:
 
 def read() -> Settings:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    local_rank, local_ranks = _local_ranks()
     return Settings(
+        local_rank=local_rank,
+        local_ranks=local_ranks,
         platform=os.environ.get("TORCH_TPU_PLATFORM", ""),
         cpu_devices=_cpu_devices(),
-        target=_choice("TORCH_TPU_TARGET", list(TOPOLOGIES), ""),
+        target=_choice("TORCH_TPU_TARGET", list(CHIPS), ""),
         cache_dir=_folder("TORCH_TPU_CACHE_DIR", str(caches / "torch_tpu")),
         dump_dir=_folder("TORCH_TPU_DUMP_DIR"),
         forbid_fallback=_choice("TORCH_TPU_FALLBACK", ["warn", "error"], "warn") == "error",

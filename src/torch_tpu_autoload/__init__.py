@@ -13,17 +13,31 @@ from pathlib import Path
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
 # The vendor alone also matches virtual disks and network cards.
-_CHIP_IDS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
+_CHIPS = {
+    "0x0027": "v3",
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5e",
+    "0x006f": "v6e",
+    "0x0076": "v7",
+    "0x007c": "v8t",
+    "0x0083": "v8i",
+}
 
 
-def count_chips() -> int:
+def list_chips() -> list[str]:
     """Reads the PCI bus, since starting libtpu would lock the chips against child processes."""
-    count = 0
+    chips = []
     for device in PCI_DEVICES.glob("*"):
         with contextlib.suppress(OSError):
             vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
-            count += vendor == _GOOGLE and model in _CHIP_IDS
-    return count
+            if vendor == _GOOGLE and model in _CHIPS:
+                chips.append(_CHIPS[model])
+    return chips
+
+
+def count_chips() -> int:
+    return len(list_chips())
 
 
 def load() -> None:

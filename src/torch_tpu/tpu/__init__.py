@@ -6,7 +6,7 @@ import types
 import torch
 
 from torch_tpu import _C, _runtime
-from torch_tpu.tpu import amp, memory, pallas, random
+from torch_tpu.tpu import amp, distributed, memory, pallas, random
 from torch_tpu.tpu._devices import (
     DeviceProperties,
     can_device_access_peer,
@@ -74,6 +74,7 @@ __all__ = [
     "device",
     "device_count",
     "device_of",
+    "distributed",
     "empty_cache",
     "get_amp_supported_dtype",
     "get_device_name",

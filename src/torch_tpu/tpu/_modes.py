@@ -46,9 +46,15 @@ def precision(level: Precision) -> Iterator[None]:
     """Sets the precision of this thread's ops in a block, and of their gradients."""
     if not isinstance(level, Precision):
         raise TypeError(f"Expected a torch.tpu.Precision, but got {level!r}")
-    key = _C.PRECISION_KEY
+    with in_context(_C.PRECISION_KEY, level):
+        yield
+
+
+@contextlib.contextmanager
+def in_context(key: str, value: object) -> Iterator[None]:
+    """Keeps `value` where the extension finds it, on this thread and on those of its gradients."""
     previous = torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
-    torch._C._stash_obj_in_tls(key, level)
+    torch._C._stash_obj_in_tls(key, value)
     try:
         yield
     finally:

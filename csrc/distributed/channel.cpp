@@ -1,0 +1,89 @@
+#include "distributed/channel.h"
+
+#include "base/interruption.h"
+#include "base/text.h"
+
+namespace torch_tpu::distributed {
+namespace {
+
+// A message is a header under the user's tag, and then its bytes under a tag of their own.
+constexpr int kFirstOwnTag = 1 << 30;
+
+std::string disagreement(c10d::Backend& gloo, const std::string& description) {
+  constexpr int64_t kLength = 240;
+  std::string own = description;
+  own.resize(kLength);
+  at::Tensor mine = at::from_blob(own.data(), {kLength}, at::kByte);
+  at::Tensor all = at::empty({gloo.getSize() * kLength}, at::kByte);
+  gloo._allgather_base(all, mine)->wait();
+  std::map<std::string, int> first_ranks;
+  for (int rank = 0; rank < gloo.getSize(); ++rank) {
+    const char* text = static_cast<const char*>(all.const_data_ptr()) + (rank * kLength);
+    first_ranks.emplace(std::string(text, strnlen(text, kLength)), rank);
+  }
+  std::string message = "The ranks disagree on a collective:";
+  for (const auto& [text, rank] : first_ranks) message += str("\n  rank ", rank, " is at ", text);
+  if (first_ranks.size() == 1)
+    message += "\nIn spmd_safe, all must run the same ops on the same shapes.";
+  return message;
+}
+
+}  // namespace
+
+at::Tensor host_bytes(const at::Tensor& x) {
+  return at::empty(x.sizes(), x.scalar_type()).copy_(x).view({-1}).view(at::kByte);
+}
+
+void Channel::wait(const std::function<c10::intrusive_ptr<c10d::Work>()>& work,
+                   const std::string& purpose) {
+  TORCH_CHECK_WITH(DistBackendError, failure_.empty(), "The process group has failed before. ",
+                   failure_);
+  try {
+    work()->wait();
+  } catch (const std::exception& error) {
+    failure_ = str("Rank ", gloo_->getRank(), " could not finish ", purpose,
+                   ", since another rank has died or did not arrive in time: ", error.what());
+    C10_THROW_ERROR(DistBackendError, failure_);
+  }
+}
+
+int Channel::meet(const Digest& digest, const std::string& description) {
+  const auto mark = static_cast<int64_t>(digest.high >> 1);
+  std::vector extremes{at::tensor({mark, -mark})};
+  c10d::AllreduceOptions options;
+  options.reduceOp = c10d::ReduceOp::MAX;
+  wait([&] { return gloo_->allreduce(extremes, options); }, description);
+  const auto* found = extremes[0].const_data_ptr<int64_t>();
+  if (found[0] != -found[1]) C10_THROW_ERROR(DistBackendError, disagreement(*gloo_, description));
+  return static_cast<int>(((Digest().add(name_).high + ++meetings_) & 0x3fffffff) + 1);
+}
+
+at::Tensor Channel::gather(const std::vector<int64_t>& numbers) const {
+  at::Tensor mine = at::tensor(numbers);
+  at::Tensor all = at::empty({gloo_->getSize() * mine.numel()}, at::kLong);
+  gloo_->_allgather_base(all, mine)->wait();
+  return all.view({gloo_->getSize(), -1});
+}
+
+std::vector<c10::intrusive_ptr<c10d::Work>> Channel::send(const at::Tensor& x, int to, int tag) {
+  TORCH_CHECK_VALUE(tag >= 0 && tag < kFirstOwnTag, "tag must be from 0 to ", kFirstOwnTag - 1);
+  const int own_tag = kFirstOwnTag + (sent_++ & (kFirstOwnTag - 1));
+  std::vector bytes{host_bytes(x)};
+  std::vector header{at::tensor({bytes[0].numel(), int64_t{own_tag}, int64_t{gloo_->getRank()}})};
+  return {gloo_->send(header, to, tag), gloo_->send(bytes, to, own_tag)};
+}
+
+std::future<Channel::Message> Channel::receive(std::optional<int> from, int tag) {
+  std::vector header{at::empty({3}, at::kLong)};
+  const auto arrival = from ? gloo_->recv(header, *from, tag) : gloo_->recvAnysource(header, tag);
+  // The sender's wait ends only once the bytes have been asked for.
+  return in_background([gloo = gloo_, arrival, header = header[0]] {
+    arrival->wait();
+    const auto* fields = header.const_data_ptr<int64_t>();
+    std::vector bytes{at::empty({fields[0]}, at::kByte)};
+    gloo->recv(bytes, static_cast<int>(fields[2]), static_cast<int>(fields[1]))->wait();
+    return Message{bytes[0], static_cast<int>(fields[2])};
+  });
+}
+
+}  // namespace torch_tpu::distributed

@@ -1,0 +1,121 @@
+#include "distributed/group.h"
+
+#include "device/bridge.h"
+#include "device/context.h"
+#include "graph/recorder.h"
+
+namespace torch_tpu::distributed {
+namespace {
+
+using ops::Collective;
+
+Collective::Reduction reduction_of(const c10d::ReduceOp& op, at::ScalarType dtype) {
+  using enum Collective::Reduction;
+  using c10d::ReduceOp;
+  if (op == ReduceOp::SUM || op == ReduceOp::AVG || op == ReduceOp::PREMUL_SUM) return Sum;
+  TORCH_CHECK_VALUE(!at::isComplexType(dtype), "Complex tensors can only be summed or averaged");
+  if (op == ReduceOp::PRODUCT) return Product;
+  if (op == ReduceOp::MIN) return Min;
+  if (op == ReduceOp::MAX) return Max;
+  TORCH_CHECK_VALUE(at::isIntegralType(dtype, true), "A bitwise reduction cannot take ", dtype);
+  if (op == ReduceOp::BAND) return And;
+  return op == ReduceOp::BOR ? Or : Xor;
+}
+
+// A type that both transports reduce, and that gives the same results.
+at::ScalarType reduced_as(at::ScalarType dtype) {
+  TORCH_CHECK_TYPE(dtype != at::kUInt64, "UInt64 tensors cannot be reduced");
+  if (dtype == at::kUInt32) return at::kLong;
+  if (at::isIntegralType(dtype, true) && at::elementSize(dtype) < 4) return at::kInt;
+  return at::isFloat8Type(dtype) ? at::kFloat : dtype;
+}
+
+at::Tensor premultiplied(const at::Tensor& x, const c10d::ReduceOp& op) {
+  const auto& factor = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
+  return factor.tensor_factor.defined() ? x * factor.tensor_factor.reshape({})
+                                        : x * factor.double_factor;
+}
+
+}  // namespace
+
+Group::Group(int size, std::shared_ptr<Channel> channel, std::unique_ptr<Transport> transport)
+    : size_(size),
+      channel_(std::move(channel)),
+      transport_(std::move(transport)),
+      for_host_tensors_(channel_ ? through_the_host(channel_) : nullptr) {}
+
+Channel& Group::channel() const {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      channel_, "A rank that stands in for a job has nobody to send to or receive from");
+  return *channel_;
+}
+
+void Group::barrier() const {
+  device::translated([] { graph::synchronize(device::current_device()); });
+  if (channel_) channel_->meet("a barrier");
+}
+
+at::Tensor Group::run(const Collective& collective, const at::Tensor& x) const {
+  if (size_ == 1) return x.clone();
+  if (x.is_complex())
+    return at::view_as_complex(run(collective, at::view_as_real(x.resolve_conj())).contiguous());
+  if (x.numel() == 0) {
+    if (channel_)
+      channel_->meet(collective.describe({device::to_dtype(x.scalar_type()), x.sizes().vec()}));
+    return x.new_empty({0});
+  }
+  Transport& transport = device::on_device(x) || !channel_ ? *transport_ : *for_host_tensors_;
+  return device::translated([&] { return transport.run(collective, x); });
+}
+
+at::Tensor Group::reduce(Collective::Kind kind, const at::Tensor& x,
+                         const c10d::ReduceOp& op) const {
+  const at::ScalarType dtype = x.scalar_type();
+  const Collective collective{kind, reduction_of(op, dtype)};
+  at::Tensor y = x.to(reduced_as(dtype));
+  y = run(collective, op == c10d::ReduceOp::PREMUL_SUM ? premultiplied(y, op) : y);
+  if (op == c10d::ReduceOp::AVG)
+    y = at::isIntegralType(dtype, true) ? y.div(size_, "trunc") : y / size_;
+  return y.to(dtype);
+}
+
+at::Tensor Group::all_reduce(const at::Tensor& x, const c10d::ReduceOp& op) const {
+  return reduce(Collective::Kind::AllReduce, x, op);
+}
+
+at::Tensor Group::reduce_scatter(const at::Tensor& x, const c10d::ReduceOp& op) const {
+  return reduce(Collective::Kind::ReduceScatter,
+                x.dim() > 0 && x.size(0) % size_ == 0 ? x : x.flatten(), op);
+}
+
+at::Tensor Group::all_gather(const at::Tensor& x) const {
+  return run({Collective::Kind::AllGather}, at::atleast_1d(x));
+}
+
+at::Tensor Group::all_to_all(const at::Tensor& x) const {
+  return run({Collective::Kind::AllToAll}, x);
+}
+
+at::Tensor Group::broadcast(const at::Tensor& x, int64_t root) const {
+  TORCH_CHECK_VALUE(root >= 0 && root < size_, "invalid root rank: ", root);
+  return run({.kind = Collective::Kind::Broadcast, .root = root}, x);
+}
+
+int64_t Group::longest_part(const std::vector<int64_t>& sent,
+                            const std::vector<int64_t>& expected) const {
+  if (!channel_) return std::max(std::ranges::max(sent), std::ranges::max(expected));
+  channel_->meet("an all_to_all in parts");
+  const std::vector<at::Tensor> both = channel_->gather(hlo::concat(sent, expected)).chunk(2, 1);
+  const at::Tensor wrong = both[0].ne(both[1].t()).nonzero();
+  if (wrong.size(0) > 0) {
+    const auto from = wrong[0][0].item<int64_t>();
+    const auto to = wrong[0][1].item<int64_t>();
+    C10_THROW_ERROR(DistBackendError,
+                    c10::str("The ranks disagree on an all_to_all: rank ", from, " sends ",
+                             both[0][from][to].item<int64_t>(), " elements to rank ", to,
+                             ", which expects ", both[1][to][from].item<int64_t>()));
+  }
+  return both[0].max().item<int64_t>();
+}
+
+}  // namespace torch_tpu::distributed

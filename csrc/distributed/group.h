@@ -1,0 +1,38 @@
+// Collectives on tensors of any dtype and size, from those that a transport has.
+#pragma once
+
+#include "distributed/channel.h"
+#include "distributed/transport.h"
+
+namespace torch_tpu::distributed {
+
+/// Each function gives new tensors. Those that gather or scatter join or split the first axis.
+class Group {
+ public:
+  /// `channel` is null for a stand-in, whose one transport also takes tensors on the host.
+  Group(int size, std::shared_ptr<Channel> channel, std::unique_ptr<Transport> transport);
+
+  Channel& channel() const;
+  void barrier() const;
+
+  at::Tensor all_reduce(const at::Tensor& x, const c10d::ReduceOp& op) const;
+  at::Tensor reduce_scatter(const at::Tensor& x, const c10d::ReduceOp& op) const;
+  at::Tensor all_gather(const at::Tensor& x) const;
+  at::Tensor all_to_all(const at::Tensor& x) const;
+  at::Tensor broadcast(const at::Tensor& x, int64_t root) const;
+
+  /// The longest part that any rank sends to another. Throws unless each sends what is expected.
+  int64_t longest_part(const std::vector<int64_t>& sent,
+                       const std::vector<int64_t>& expected) const;
+
+ private:
+  at::Tensor run(const ops::Collective& collective, const at::Tensor& x) const;
+  at::Tensor reduce(ops::Collective::Kind kind, const at::Tensor& x,
+                    const c10d::ReduceOp& op) const;
+
+  int size_;
+  std::shared_ptr<Channel> channel_;
+  std::unique_ptr<Transport> transport_, for_host_tensors_;
+};
+
+}  // namespace torch_tpu::distributed

@@ -1,0 +1,31 @@
+// The few collectives that all of c10d's are made of, and the ways to carry them out.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "ops/collectives.h"
+
+namespace torch_tpu::distributed {
+
+class Channel;
+
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  /// A new tensor on the device of `x`, which is real and not empty.
+  virtual at::Tensor run(const ops::Collective& collective, const at::Tensor& x) = 0;
+};
+
+/// StableHLO's collectives, between the devices of these ids.
+std::unique_ptr<Transport> on_the_device(std::shared_ptr<Channel> channel, hlo::Dims devices);
+/// Gloo's, on copies of the tensors.
+std::unique_ptr<Transport> through_the_host(std::shared_ptr<Channel> channel);
+/// For a process that stands for one rank of a job. An estimate gets the device's programs, and
+/// otherwise the results are as if every rank held the same values.
+std::unique_ptr<Transport> standing_in(int rank, hlo::Dims devices);
+
+}  // namespace torch_tpu::distributed

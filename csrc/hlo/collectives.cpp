@@ -1,0 +1,62 @@
+// Ops between all the replicas of a program.
+#include "base/error.h"
+#include "hlo/attributes.h"
+#include "hlo/ops.h"
+
+namespace torch_tpu::hlo {
+namespace {
+
+std::string one_group(int64_t replicas) {
+  return str("replica_groups = dense<[", range(replicas), "]> : tensor<1x", replicas, "xi64>");
+}
+
+Value reduction(std::string_view op, Value x, Type result, std::string attributes,
+                const Combiner& combine) {
+  const Type scalar{x.dtype(), {}};
+  Region body = x.builder().region(
+      {scalar, scalar}, [&](const Values& pair) { return Values{combine(pair[0], pair[1])}; });
+  return x.builder().emit({.op = op,
+                           .operands = {x},
+                           .attributes = std::move(attributes),
+                           .regions = {std::move(body)}},
+                          {std::move(result)})[0];
+}
+
+void check_divides(std::string_view op, Value x, int64_t replicas) {
+  require(x.size(0) % replicas == 0, op, ": ", x.dims(), " does not divide among ", replicas);
+}
+
+}  // namespace
+
+Value replica_id(Builder& builder) {
+  return builder.emit("stablehlo.replica_id", {}, {DType::U32, {}});
+}
+
+Value all_reduce(Value x, int64_t replicas, const Combiner& combine) {
+  return reduction("stablehlo.all_reduce", x, x.type(), one_group(replicas), combine);
+}
+
+Value all_gather(Value x, int64_t replicas) {
+  Type all = x.type();
+  all.dims.at(0) *= replicas;
+  return x.builder().emit("stablehlo.all_gather", {x}, all,
+                          "all_gather_dim = 0 : i64, " + one_group(replicas));
+}
+
+Value reduce_scatter(Value x, int64_t replicas, const Combiner& combine) {
+  check_divides("reduce_scatter", x, replicas);
+  Type part = x.type();
+  part.dims[0] /= replicas;
+  return reduction("stablehlo.reduce_scatter", x, part,
+                   "scatter_dimension = 0 : i64, " + one_group(replicas), combine);
+}
+
+Value all_to_all(Value x, int64_t replicas) {
+  check_divides("all_to_all", x, replicas);
+  return x.builder().emit(
+      "stablehlo.all_to_all", {x}, x.type(),
+      str("split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = ", replicas,
+          " : i64, ", one_group(replicas)));
+}
+
+}  // namespace torch_tpu::hlo

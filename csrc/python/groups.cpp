@@ -1,0 +1,39 @@
+#include "python/groups.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "device/autograd.h"
+#include "distributed/backend.h"
+#include "graph/recorder.h"
+#include "graph/runtime.h"
+
+namespace py = pybind11;
+
+namespace torch_tpu {
+
+void bind_groups(py::module_& m) {
+  using namespace distributed;  // NOLINT(*-using-namespace)
+  m.attr("SPMD_KEY") = device::kSpmdKey;
+  m.def("set_spmd_object", [](py::handle object) { device::set_spmd_object(object.ptr()); });
+  m.def("device_id", [](int index) {
+    graph::Runtime& runtime = graph::Runtime::get();
+    return runtime.client().device_id(runtime.device(index).handle);
+  });
+  m.def("launch_pending", &graph::launch_pending, py::call_guard<py::gil_scoped_release>());
+  m.def("make_backend", [](c10::intrusive_ptr<c10d::Backend> gloo, std::string name,
+                           std::optional<hlo::Dims> devices) {
+    const int rank = gloo->getRank();
+    const int size = gloo->getSize();
+    const auto channel = std::make_shared<Channel>(std::move(gloo), std::move(name));
+    auto transport =
+        devices ? on_the_device(channel, std::move(*devices)) : through_the_host(channel);
+    return make_backend(rank, size, Group(size, channel, std::move(transport)));
+  });
+  m.def("make_stand_in", [](int rank, const hlo::Dims& devices) {
+    const auto size = static_cast<int>(devices.size());
+    return make_backend(rank, size, Group(size, nullptr, standing_in(rank, devices)));
+  });
+}
+
+}  // namespace torch_tpu

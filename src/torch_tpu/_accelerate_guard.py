@@ -1,0 +1,57 @@
+"""Stops Accelerate, and so Trainer, from training a separate copy on each rank of a job.
+
+Accelerate knows no distributed backend for this device, and then takes every rank to be alone.
+"""
+
+import functools
+import importlib.abc
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_MODULE = "accelerate.state"
+_MESSAGE = """\
+Accelerate has no distributed mode for the tpu device, so each of this job's ranks would train a \
+copy of its own. To train as one job, set ACCELERATE_USE_CPU=true and ACCELERATE_TORCH_DEVICE=tpu, \
+and call torch.distributed.init_process_group("tpu_dist") before making the Accelerator or the \
+TrainingArguments."""
+
+
+def _guard(module: ModuleType) -> None:
+    initialize = module.PartialState.__init__
+
+    @functools.wraps(initialize)
+    def initialize_or_stop(self: Any, cpu: bool = False, **kwargs: Any) -> None:
+        if not cpu and not self._shared_state:
+            raise RuntimeError(_MESSAGE)
+        initialize(self, cpu, **kwargs)
+
+    module.PartialState.__init__ = initialize_or_stop
+
+
+class _OnImport(importlib.abc.MetaPathFinder):
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
+        if name != _MODULE:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_and_guard(module: ModuleType) -> None:
+            execute(module)
+            _guard(module)
+
+        spec.loader.exec_module = execute_and_guard
+        return spec
+
+
+def install() -> None:
+    if os.environ.get("WORLD_SIZE", "1") == "1" or "LOCAL_RANK" not in os.environ:
+        return
+    if hasattr(sys.modules.get(_MODULE), "PartialState"):
+        _guard(sys.modules[_MODULE])
+    else:
+        sys.meta_path.insert(0, _OnImport())

@@ -1,0 +1,1 @@
+"""What each rank of a job runs in the distributed tests, on either transport."""

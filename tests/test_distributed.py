@@ -1,0 +1,233 @@
+"""torch.distributed, with ranks as threads, whose collectives run on the device, and under torchrun."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from ranks import collectives
+from support import ROOT, finish_script, script_result
+
+full = pytest.mark.full
+TRANSPORTS = pytest.mark.parametrize("transport", ["device", "host"])
+
+
+def start(*command, **environment):
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *sys.path])
+    environment |= {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+    return subprocess.Popen(
+        [sys.executable, *map(str, command)],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun(ranks, *command, port=None, node=0, nodes=1, **environment):
+    job = f"--nnodes {nodes} --node-rank {node} --nproc-per-node {ranks} --master-addr 127.0.0.1"
+    job += f" --master-port {port or free_port()}"
+    return start("-m", "torch.distributed.run", *job.split(), *command, **environment)
+
+
+def run_checks(transport, ranks, names, folder, **environment):
+    command = ["-m", "ranks", folder, *names]
+    if transport == "device":
+        job = start(*command, "--threads", ranks, TORCH_TPU_CPU_DEVICES=ranks, **environment)
+    else:
+        job = torchrun(ranks, *command, **environment)
+    finish_script(job)
+    assert_passed(names, ranks, folder)
+
+
+def assert_passed(names, ranks, folder):
+    for rank in range(ranks):
+        assert json.loads((folder / f"{rank}.json").read_text()) == dict.fromkeys(names, "passed")
+
+
+def script(folder, source):
+    header = "import os, torch, torch_tpu, torch.distributed as dist\n"
+    (folder / "script.py").write_text(header + textwrap.dedent(source))
+    return folder / "script.py"
+
+
+@pytest.mark.parametrize(
+    ("transport", "ranks"),
+    [
+        ("device", 4),
+        ("host", 2),
+        pytest.param("device", 2, marks=full),
+        pytest.param("host", 4, marks=full),
+    ],
+)
+def test_collectives(transport, ranks, tmp_path):
+    dumps = tmp_path / "dumps"
+    run_checks(transport, ranks, collectives.CHECKS, tmp_path, TORCH_TPU_DUMP_DIR=dumps)
+    texts = [path.read_text() for path in dumps.iterdir()]
+    for op in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
+        assert any(f"stablehlo.{op}" in text for text in texts) == (transport == "device")
+    fused = [text for text in texts if "stablehlo.all_reduce" in text and "cosine" in text]
+    assert [text.count("stablehlo.all_reduce") for text in fused] == [2] * (transport == "device")
+
+
+@full
+@pytest.mark.parametrize("chip", ["v4", "v5e", "v5p", "v6e", "v7"])
+def test_the_tpu_compiler_accepts_the_collectives(chip, tmp_path):
+    run_checks("device", 4, collectives.CHECKS, tmp_path, TORCH_TPU_TARGET=chip)
+
+
+def test_training_on_the_device(tmp_path):
+    run_checks("device", 4, ["ddp-fused", "mesh-eager"], tmp_path)
+
+
+@full
+@TRANSPORTS
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("way", ["eager", "compiled", "fused"])
+def test_every_kind_of_parallelism(transport, ranks, way, tmp_path):
+    kinds = ["ddp", "fsdp", "tp"] + ["mesh"] * (ranks == 4)
+    run_checks(transport, ranks, [f"{kind}-{way}" for kind in kinds], tmp_path)
+
+
+@full
+@TRANSPORTS
+def test_a_checkpoint_of_four_ranks_resumes_on_two(transport, tmp_path):
+    run_checks(transport, 4, ["save"], tmp_path)
+    run_checks(transport, 2, ["resume"], tmp_path)
+
+
+@full
+def test_two_nodes_that_share_a_disk_cache(tmp_path):
+    cache = tmp_path / "cache"
+    for attempt in ("cold", "warm"):
+        port, before = free_port(), {path: path.read_bytes() for path in cache.rglob("*.*")}
+        command = ["-m", "ranks", tmp_path, "fsdp-eager"]
+        job = {"port": port, "nodes": 2, "TORCH_TPU_CACHE_DIR": cache}
+        dumps = {"TORCH_TPU_DUMP_DIR": tmp_path / attempt}
+        for node in [torchrun(2, *command, node=node, **job, **dumps) for node in (0, 1)]:
+            finish_script(node)
+        assert_passed(["fsdp-eager"], 4, tmp_path)
+    assert before
+    assert before == {path: path.read_bytes() for path in cache.rglob("*.*")}
+
+
+def test_a_dead_or_absent_rank_is_an_exception(tmp_path):
+    """The ranks are started by hand, since torchrun would stop the survivor."""
+    source = """
+        import datetime, pytest
+        from torch_tpu import _slices
+        rank = int(os.environ["LOCAL_RANK"])
+        assert (torch.tpu.device_count(), torch.tpu.current_device()) == (2, rank)
+        assert not torch.tpu.is_initialized()
+        assert _slices.exchange_hosts() == ["127.0.0.1"] * 2
+        x = torch.ones(3).to(f"tpu:{rank}") + 1
+        assert x.to(f"tpu:{1 - rank}").tolist() == [2] * 3
+        dist.init_process_group("tpu_dist")
+        impatient = dist.new_group(timeout=datetime.timedelta(seconds=3))
+        if rank == 0:
+            with pytest.raises(dist.DistBackendError, match="(?i)did not arrive.*timed out"):
+                dist.all_reduce(x, group=impatient)
+        dist.all_reduce(x)
+        if rank == 1:
+            os.kill(os.getpid(), 9)
+        with pytest.raises(dist.DistBackendError, match="another rank has died"):
+            dist.all_reduce(x)
+        assert x.tolist() == [4] * 3
+    """
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    job |= {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    path = script(tmp_path, source)
+    survivor, victim = (start(path, RANK=rank, LOCAL_RANK=rank, **job) for rank in (0, 1))
+    try:
+        finish_script(survivor, timeout=200)
+    finally:
+        victim.kill()
+        victim.communicate()
+
+
+@full
+@pytest.mark.parametrize("chips", [4, 256])
+def test_one_process_estimates_its_share_of_a_slice(chips):
+    source = f"""
+        from torch.distributed.fsdp import fully_shard
+        torch.tpu.distributed.init_stand_in({chips})
+        with torch.device("meta"):
+            model = torch.nn.Sequential(*[torch.nn.Linear(4096, 4096, False) for _ in range(16)])
+        for layer in [*model, model]:
+            fully_shard(layer)
+        model.to_empty(device="tpu")
+        optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(8, 4096, device="tpu")
+
+        def step():
+            model(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
+            found = torch_tpu.estimate(step)
+        texts = [program.stablehlo for program in found.programs]
+        ops = [sum("stablehlo." + op in x for x in texts) for op in ("all_gather", "reduce_scatter")]
+        print(json.dumps([ops, found.peak_bytes, any("1x{chips}xi64" in x for x in texts)]))
+    """
+    ops, peak, spans_the_slice = script_result(source)
+    layer = 4096 * 4096 * 4
+    assert (ops, spans_the_slice) == ([32, 16], True)
+    assert 3 * 16 * layer / chips < peak < 5 * 16 * layer / chips + 8 * layer
+
+
+def test_accelerate_says_why_it_stops():
+    source = """
+        import accelerate, pytest
+        with pytest.raises(RuntimeError, match="would train a copy of its own"):
+            accelerate.Accelerator()
+        print(1)
+    """
+    assert script_result(source, WORLD_SIZE=2, RANK=0, LOCAL_RANK=0)
+
+
+@full
+def test_trainer_and_accelerate_train_as_one_job(tmp_path):
+    source = f"""
+        import accelerate, transformers
+        dist.init_process_group("tpu_dist")
+
+        def assert_one_model(model):
+            weights = torch.cat([p.detach().flatten() for p in model.parameters()])
+            assert weights.is_tpu
+            both = weights.new_empty(2, len(weights))
+            dist.all_gather_into_tensor(both, weights)
+            assert torch.equal(*both)
+
+        torch.manual_seed(dist.get_rank())
+        config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9)
+        model = transformers.GPT2LMHeadModel(config)
+        data = [dict(input_ids=x, labels=x) for x in torch.randint(9, (16, 5))]
+        arguments = transformers.TrainingArguments(
+            "{tmp_path}", per_device_train_batch_size=2, num_train_epochs=1, save_strategy="no"
+        )
+        assert transformers.Trainer(model, arguments, train_dataset=data).train().global_step == 4
+        assert_one_model(model)
+
+        accelerator, layer = accelerate.Accelerator(), torch.nn.Linear(3, 1)
+        layer, optimizer = accelerator.prepare(layer, torch.optim.SGD(layer.parameters(), 1))
+        accelerator.backward(layer(torch.randn(3).to(accelerator.device)).sum())
+        optimizer.step()
+        assert_one_model(layer)
+    """
+    settings = {"ACCELERATE_USE_CPU": "true", "ACCELERATE_TORCH_DEVICE": "tpu"}
+    finish_script(torchrun(2, script(tmp_path, source), **settings))
+
+
+@full
+def test_the_example():
+    lines = finish_script(torchrun(2, ROOT / "examples" / "sharded.py")).stdout.splitlines()
+    losses = [float(line.split()[-1]) for line in lines if "loss" in line]
+    assert losses[-1] < losses[0] / 2

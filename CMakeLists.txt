@@ -53,10 +53,8 @@ target_compile_definitions(torch_headers INTERFACE AT_PER_OPERATOR_HEADERS)
 Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
 target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <torch/library.h>
   <ATen/core/dispatch/Dispatcher.h>)
-# c10d's headers include all of ATen's, which are then parsed once.
-file(GLOB c10d_sources CONFIGURE_DEPENDS csrc/distributed/*.cpp csrc/python/groups.cpp)
-set_source_files_properties(${c10d_sources} PROPERTIES UNITY_GROUP c10d)
-set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+# Most of their time goes to torch's headers and templates, which sources in one batch share.
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 target_link_directories(_C PRIVATE ${TORCH_DIR}/lib)
 target_link_libraries(_C PRIVATE
   core translation torch_headers c10 torch_cpu torch_python ${CMAKE_DL_LIBS})

@@ -205,7 +205,7 @@ STEPS = [
     lambda x: x.flatten(0, 1).sort(0, descending=True).values.view(x.shape),
     lambda x: x + x.topk(2, 1).values.sum(1, keepdim=True),
     lambda x: x.cumsum(1) / 4,
-    lambda x: x.flatten().cumsum(0).view(x.shape).sin(),
+    lambda x: x + x.flatten().cumsum(0).view(x.shape) / 64,
     lambda x: x.flip(0, 1),
     lambda x: x.flatten(0, 1).flip(0).view(x.shape),
     lambda x: x.roll(2, 1),

@@ -108,7 +108,7 @@ def test_a_checkpoint_of_four_ranks_resumes_on_two(transport, tmp_path):
 def test_two_nodes_that_share_a_disk_cache(tmp_path):
     cache = tmp_path / "cache"
     for attempt in ("cold", "warm"):
-        port, before = free_port(), {path: path.read_bytes() for path in cache.rglob("*.*")}
+        port, before = free_port(), {path: path.read_bytes() for path in cache.rglob("*.xla")}
         command = ["-m", "ranks", tmp_path, "fsdp-eager"]
         job = {"port": port, "nodes": 2, "TORCH_TPU_CACHE_DIR": cache}
         dumps = {"TORCH_TPU_DUMP_DIR": tmp_path / attempt}
@@ -116,7 +116,7 @@ def test_two_nodes_that_share_a_disk_cache(tmp_path):
             finish_script(node)
         assert_passed(["fsdp-eager"], 4, tmp_path)
     assert before
-    assert before == {path: path.read_bytes() for path in cache.rglob("*.*")}
+    assert before == {path: path.read_bytes() for path in cache.rglob("*.xla")}
 
 
 def test_a_dead_or_absent_rank_is_an_exception(tmp_path):

@@ -277,3 +277,15 @@ def test_saving_and_copying_keep_values_and_sharing(how):
     assert whole.device == x.device
     assert whole.sum(1).tolist() == [12, 0, 76]
     assert x.sum(1).tolist() == [12, 44, 76]
+
+
+@pytest.mark.parametrize("computed", [True, False])
+def test_a_shift_within_a_reshaped_tensor_reads_the_old_elements(computed):
+    def program(device):
+        x = torch.randn(5, 1, 26, 4).to(device)
+        x = torch.nn.functional.scaled_dot_product_attention(x, x, x) if computed else x.flatten()
+        x = x.view(5, 26, 4)
+        x[1:, 1:-1] = x[:-1, 2:].sin()
+        return x
+
+    assert_like_cpu(program)

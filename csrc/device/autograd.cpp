@@ -11,6 +11,7 @@
 #include <mutex>
 
 #include "base/memo.h"
+#include "graph/events.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -38,11 +39,38 @@ std::optional<Precision> precision_in_context() {
   return static_cast<Precision>(found - precision_objects.begin());
 }
 
+// An autograd node is known by the thread that made it and its number there. The node of the op
+// being called is the last one made.
+Digest node_being_made() {
+  return Digest().add(at::RecordFunction::currentThreadId()).add(at::sequence_number::peek() - 1);
+}
+
+Digest key_of_node(const torch::autograd::Node& node) {
+  return Digest().add(node.thread_id()).add(node.sequence_nr());
+}
+
+// A gradient has the site of its forward op.
+uint32_t current_site() {
+  static std::mutex mutex;
+  static auto& of_node = *new Memo<uint32_t>(1 << 18);
+  if (const auto node = torch::autograd::get_current_node(); node && !c10::GradMode::is_enabled()) {
+    const std::scoped_lock lock(mutex);
+    if (const uint32_t* forward = of_node.find(key_of_node(*node))) return *forward;
+  }
+  const uint32_t site = graph::watcher().current_site();
+  const std::scoped_lock lock(mutex);
+  if (of_node.find(node_being_made()) == nullptr) of_node.insert(node_being_made(), site);
+  return site;
+}
+
 }  // namespace
 
 graph::Origin current_origin() {
   const int64_t task = torch::autograd::get_current_graph_task_id();
-  return {.backward_task = task, .recomputed = task >= 0 && c10::GradMode::is_enabled()};
+  return {
+      .backward_task = task,
+      .recomputed = task >= 0 && c10::GradMode::is_enabled(),
+      .site = graph::watcher().wants_sites.load(std::memory_order_relaxed) ? current_site() : 0};
 }
 
 void set_precision_objects(const std::array<const void*, 3>& objects) {
@@ -50,8 +78,6 @@ void set_precision_objects(const std::array<const void*, 3>& objects) {
 }
 
 std::optional<Precision> scoped_precision() {
-  // An autograd node is known by the thread that made it and its number there. The node of the
-  // op being called is the last one made.
   static std::mutex mutex;
   static auto& of_node = *new Memo<Precision>(1 << 17);
   const std::optional<Precision> in_context = precision_in_context();
@@ -62,12 +88,10 @@ std::optional<Precision> scoped_precision() {
   pjrt::Plugin::refuse_forked_child();  // where the lock may belong to a thread that is gone
   const std::scoped_lock lock(mutex);
   if (in_context && taping) {
-    of_node.insert(
-        Digest().add(at::RecordFunction::currentThreadId()).add(at::sequence_number::peek() - 1),
-        *in_context);
+    of_node.insert(node_being_made(), *in_context);
     return in_context;
   }
-  const Precision* forward = of_node.find(Digest().add(node->thread_id()).add(node->sequence_nr()));
+  const Precision* forward = of_node.find(key_of_node(*node));
   return forward == nullptr ? in_context : *forward;
 }
 

@@ -13,6 +13,7 @@
 #include "device/generator.h"
 #include "device/signature.h"
 #include "graph/capture.h"
+#include "graph/events.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -93,6 +94,7 @@ void run_declined(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack
                " and runs on the CPU, which waits for the device and splits the "
                "program. torch.tpu.stats() counts such calls.");
   }
+  const graph::Delivery delivery("fallback", name);
   lend_generator(op.schema(), std::span(*stack).last(op.schema().arguments().size()));
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
 }

@@ -21,9 +21,9 @@ class Finished final : public c10d::Work {
 };
 
 // A message in either direction. With no destination, it is one that this rank sends.
-class Delivery final : public c10d::Work {
+class MessageWork final : public c10d::Work {
  public:
-  Delivery(std::future<Channel::Message> message, at::Tensor destination)
+  MessageWork(std::future<Channel::Message> message, at::Tensor destination)
       : message_(message.share()), destination_(std::move(destination)) {}
 
   bool isCompleted() override {
@@ -63,11 +63,11 @@ WorkPointer sending(Channel& channel, const at::Tensor& x, int to, int tag) {
     for (const WorkPointer& part : parts) part->wait();
     return Channel::Message{.source = source};
   });
-  return c10::make_intrusive<Delivery>(std::move(sent), at::Tensor());
+  return c10::make_intrusive<MessageWork>(std::move(sent), at::Tensor());
 }
 
 WorkPointer receiving(Channel& channel, const at::Tensor& x, std::optional<int> from, int tag) {
-  return c10::make_intrusive<Delivery>(channel.receive(from, tag), x);
+  return c10::make_intrusive<MessageWork>(channel.receive(from, tag), x);
 }
 
 }  // namespace torch_tpu::distributed

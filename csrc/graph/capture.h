@@ -42,7 +42,9 @@ class Capture {
 
   /// For the recorder, which holds the lock.
   Trace& trace() const { return *trace_; }
-  Origin origin() const { return {.backward_task = backward ? 0 : -1, .recomputed = recomputed}; }
+  Origin origin(uint32_t site = 0) const {
+    return {.backward_task = backward ? 0 : -1, .recomputed = recomputed, .site = site};
+  }
 
   /// Of the ops that come next.
   bool backward = false, recomputed = false;

@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <iostream>
+#include <thread>
 
 #include "base/digest.h"
 #include "base/error.h"
@@ -33,6 +35,29 @@ std::string processor_features() {
   return {};
 }
 
+// Says so if it lives for long, since a silent compile looks like a hang.
+class LongCompileNotice {
+ public:
+  LongCompileNotice()
+      : thread_([finished = finished_.get_future()] {
+          constexpr std::chrono::seconds kPatience(10);
+          if (finished.wait_for(kPatience) == std::future_status::timeout) {
+            std::cerr << "torch_tpu: compiling a program, which may take minutes. Later launches "
+                         "of it need no compile.\n";
+          }
+        }) {}
+  LongCompileNotice(const LongCompileNotice&) = delete;
+  LongCompileNotice& operator=(const LongCompileNotice&) = delete;
+  ~LongCompileNotice() {
+    finished_ = {};
+    thread_.join();
+  }
+
+ private:
+  std::promise<void> finished_;
+  std::thread thread_;
+};
+
 std::string environment(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
   return value == nullptr ? "" : value;
@@ -40,16 +65,17 @@ std::string environment(const char* name) {
 
 }  // namespace
 
-std::string tpu_compile_options(const Source& source) {
+std::string tpu_compile_options(const Source& source, pjrt::Options more) {
   constexpr size_t kMostUntupledArguments = 2000;
-  return pjrt::compile_options(kCommonOptions, source.arguments > kMostUntupledArguments,
-                               source.replicas);
+  more.insert(more.end(), kCommonOptions.begin(), kCommonOptions.end());
+  return pjrt::compile_options(more, source.arguments > kMostUntupledArguments, source.replicas);
 }
 
 Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
     : client_(client),
       on_tpu_(client.platform_name() == "tpu"),
       options_(on_tpu_ ? kCommonOptions : client_compile_options(client, settings)),
+      tpu_options_(settings.tpu_compile_options),
       dump_dir_(settings.dump_dir) {
   std::string identity = str(client.plugin().build(), '\n', client.platform_version(), '\n',
                              client.device_kind(client.devices()[0]), '\n', processor_features(),
@@ -70,9 +96,10 @@ Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
 }
 
 pjrt::LoadedExecutable Compiler::compile_afresh(const Source& source) const {
-  if (rehearsal_) rehearsal_->compile(source.text, tpu_compile_options(source));
+  const LongCompileNotice notice;
+  if (rehearsal_) rehearsal_->compile(source.text, tpu_compile_options(source, tpu_options_));
   return client_.compile(source.text,
-                         on_tpu_ ? tpu_compile_options(source)
+                         on_tpu_ ? tpu_compile_options(source, tpu_options_)
                                  : pjrt::compile_options(options_, false, source.replicas));
 }
 

@@ -22,7 +22,7 @@ struct Source {
   auto operator<=>(const Source&) const = default;
 };
 
-std::string tpu_compile_options(const Source& source);
+std::string tpu_compile_options(const Source& source, pjrt::Options more = {});
 
 class Compiler {
  public:
@@ -45,7 +45,7 @@ class Compiler {
   const pjrt::Client& client_;
   bool on_tpu_;
   ops::Target target_;
-  pjrt::Options options_;
+  pjrt::Options options_, tpu_options_;
   std::string dump_dir_;
   std::optional<pjrt::Topology> rehearsal_;
   std::optional<DiskCache> cache_;

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "graph/events.h"
 #include "graph/preparation.h"
 #include "graph/repadding.h"
 #include "graph/simulation.h"
@@ -84,6 +85,11 @@ class Meeting {
 void launch(Lock& lock, Program& program, const Cut& cut, const Trace& trace) {
   Device& device = Runtime::get().device(trace.device());
   Code& code = *program.code;
+  std::optional<Event> event;
+  if (const uint64_t epoch = watcher().epoch; epoch != 0) {
+    event = Event::of("launch", *program.name, cut,
+                      std::exchange(program.described_in, epoch) != epoch);
+  }
   Words own_scalars;
   const std::vector<PJRT_Buffer*> arguments =
       arguments_of(program, cut, trace.device(), cut.peers ? own_scalars : code.scalars);
@@ -117,6 +123,10 @@ void launch(Lock& lock, Program& program, const Cut& cut, const Trace& trace) {
     throw Error(*failure);
   }
   count_launch(program);
+  if (event) {
+    report_when_done(launched.done, *program.name);
+    report(std::move(*event));
+  }
   if (program.code->memory_bytes > device.largest_launch_bytes)
     device.largest_launch_bytes = program.code->memory_bytes;
   Queue::Task task{

@@ -1,6 +1,7 @@
 #include "graph/marker.h"
 
 #include "base/interruption.h"
+#include "graph/events.h"
 #include "graph/launch.h"
 #include "graph/runtime.h"
 
@@ -18,6 +19,7 @@ Marker::Marker(int device, bool timed) : device_(device) {
 }
 
 Queue::Completion Marker::launch() {
+  const Delivery delivery;
   Queue& queue = Runtime::get().device(device_).queue;
   Lock lock = lock_graph();
   for (const auto& [known, end] : ends_) {

@@ -129,6 +129,7 @@ struct Origin {
   int64_t backward_task = -1;
   bool taped = false;       // a gradient may be asked of it
   bool recomputed = false;  // in a backward pass, with gradients enabled
+  uint32_t site = 0;        // in the user's code, if a tool has asked
 
   bool in_backward() const { return backward_task >= 0; }
 };
@@ -141,6 +142,7 @@ struct Node {
 
   Trace* trace = nullptr;
   size_t position = 0;
+  uint32_t site = 0;
   uint32_t references = 0;  // its pending results, and one while `pinned`
   bool pinned = false;      // it has a check to make, even if nobody wants its results
   bool taped = false;

@@ -4,6 +4,7 @@
 
 #include "base/interruption.h"
 #include "graph/buckets.h"
+#include "graph/events.h"
 #include "graph/mappings.h"
 #include "graph/simulation.h"
 #include "ops/collectives.h"
@@ -62,6 +63,8 @@ void compile(Lock& lock, bool unlock, const Program& program, const Cut& cut,
     caches() = {};
   Operations operations;
   for (const Node* node : cut.nodes) operations.push_back(node->operation);
+  Event event = Event::of("compile", *program.name, cut, watching());
+  event.padded = program.fit.has_value();
   std::optional<Unlocked> unlocked;
   std::optional<Uninterrupted> uninterrupted;
   if (unlock) {
@@ -79,6 +82,7 @@ void compile(Lock& lock, bool unlock, const Program& program, const Cut& cut,
     throw Error(error.kind(),
                 str(op.empty() ? *program.name : op, " could not be compiled: ", error.what()));
   }
+  report(std::move(event));
   check_memory(program, device);
 }
 

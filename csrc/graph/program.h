@@ -70,6 +70,8 @@ struct Program {
   /// Set once a value that it left out had to be computed again.
   std::shared_ptr<bool> regretted = std::make_shared<bool>(false);
 
+  uint64_t described_in = 0;  // the watcher's epoch
+
   std::shared_ptr<Code> code;
   std::optional<Fit> fit;  // if the code is a bucket's
   /// Those of all the programs that differ from it only in sizes.

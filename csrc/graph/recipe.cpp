@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "graph/events.h"
 #include "hlo/ops.h"
 
 namespace torch_tpu::graph {
@@ -9,7 +10,7 @@ namespace torch_tpu::graph {
 Recipe::Recipe(const Cut& cut) : scalar_slots_(cut.scalar_slots), repeats_(recomputations(cut)) {
   steps_.reserve(cut.nodes.size());
   for (const Node* node : cut.nodes) {
-    Step& step = steps_.emplace_back(Step{node->operation});
+    Step& step = steps_.emplace_back(Step{node->operation, {}, node->site});
     for (const Array* operand : node->operands) step.operands.push_back(operand->slot);
   }
 }
@@ -43,6 +44,7 @@ hlo::Values Recipe::lower(ops::Translation& translation, const hlo::Values& inpu
       const auto found = guarded.find(slot);
       operands.push_back(found == guarded.end() ? value_at(slot) : found->second);
     }
+    if (step.site != 0 && watcher().sites_in_programs) translation.scope = site_label(step.site);
     std::vector<uint32_t> own(step.operation->scalar_count);
     for (uint32_t& number : own) number = scalars[*next_scalar++];
     for (hlo::Value result : ops::Op(*step.operation, translation, operands, own).lower()) {

@@ -20,6 +20,7 @@ class Recipe {
   struct Step {
     std::shared_ptr<const ops::Operation> operation;
     std::vector<uint32_t> operands;  // slots
+    uint32_t site;
   };
 
   std::vector<Step> steps_;

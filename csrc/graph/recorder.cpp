@@ -4,6 +4,7 @@
 #include <map>
 
 #include "graph/capture.h"
+#include "graph/events.h"
 #include "graph/launch.h"
 #include "graph/loops.h"
 #include "graph/repadding.h"
@@ -89,13 +90,14 @@ void call(uint64_t form, const ops::Operation* operation, std::span<const View> 
     if (foreign_value(&capture->trace(), operands, results) != nullptr) {
       Capture::forbid("uses a tensor that it was not given");
     }
-    add_nodes(Recording(capture->trace(), capture->origin()));
+    add_nodes(Recording(capture->trace(), capture->origin(origin.site)));
     return;
   }
   Device& device = Runtime::get().device(results[0].storage->device());
   for (const auto views : {operands, results}) {
     for (const View& view : views) check_fits(device, view);
   }
+  const Delivery delivery;
   const EagerMode mode = eager_mode().load(std::memory_order_relaxed);
   {
     Lock lock = lock_graph();
@@ -137,6 +139,7 @@ ArrayRef launched_value(Lock& lock, Storage& storage) {
 }
 
 void flush_traces(int device, bool only_with_checks) {
+  const Delivery delivery;
   Runtime::get().device(device);
   Lock lock = lock_graph();
   for (const std::shared_ptr<Trace>& trace : Trace::active_on(device)) {
@@ -168,6 +171,7 @@ void record(const std::shared_ptr<const ops::Operation>& operation, std::span<co
 void run_alone(const std::shared_ptr<const ops::Operation>& operation, const View& operand,
                const View& result, const Origin& origin) {
   Capture::forbid("has a collective");
+  const Delivery delivery;
   Runtime::get().device(result.storage->device());
   Lock lock = lock_graph();
   if (Simulation* simulation = Simulation::current()) simulation->touch(*operand.storage);
@@ -200,6 +204,7 @@ void copy(const View& to, const View& from, const Origin& origin) {
 
 void transfer(Storage& to, Storage& from) {
   Capture::forbid("copies between devices");
+  const Delivery delivery("transfer", "between devices");
   PJRT_Device* device = Runtime::get().device(to.device()).handle;
   Lock lock = lock_graph();
   if (from.staged) {
@@ -217,6 +222,7 @@ void transfer(Storage& to, Storage& from) {
 }
 
 void upload(Storage& storage, const hlo::Type& type, const void* data) {
+  const Delivery delivery("transfer", "to the device");
   Runtime& runtime = Runtime::get();
   // PyTorch loads and copies storages as bytes. On a TPU, a program that turned those into floats
   // would be slow and would pad them many times over.
@@ -243,6 +249,7 @@ void upload(Storage& storage, const hlo::Type& type, const void* data) {
 
 void download(Storage& storage, std::byte* destination) {
   Capture::forbid("reads a value from the device");
+  const Delivery delivery("wait", "read");
   Queue& queue = Runtime::get().device(storage.device()).queue;
   ++stats().host_syncs;
   Lock lock = lock_graph();
@@ -275,6 +282,7 @@ void download(Storage& storage, std::byte* destination) {
 }
 
 void synchronize(int device) {
+  const Delivery delivery("wait", "synchronize");
   ++stats().host_syncs;
   flush_traces(device, false);
   Runtime::get().device(device).queue.drain();

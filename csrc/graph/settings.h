@@ -10,7 +10,7 @@ namespace torch_tpu::graph {
 struct Settings {
   std::string plugin;
   pjrt::Options client_options;
-  pjrt::Options compile_options;
+  pjrt::Options compile_options, tpu_compile_options;
   /// If set, libtpu (at `rehearsal_plugin`) first compiles every program for this topology.
   std::string rehearsal_topology;
   std::string rehearsal_plugin;

@@ -125,6 +125,7 @@ Type View::stored_type() const {
 Node& Recording::add(std::shared_ptr<const ops::Operation> operation,
                      std::span<Array* const> operands, std::span<const Scalar> scalars) const {
   Node& node = Node::make(std::move(operation), operands, scalars);
+  node.site = origin_.site;
   node.taped = origin_.taped;
   node.backward = origin_.in_backward();
   node.recomputed = origin_.recomputed;

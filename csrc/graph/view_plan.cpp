@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "hlo/ops.h"
+#include "ops/overwrite.h"
+
 namespace torch_tpu::graph {
 namespace {
 
@@ -242,7 +245,7 @@ Value ViewPlan::write(const ops::Op& op, Value stored, Value update) const {
     update = select(places, pad(update, 0, none, none, gaps),
                     dynamic_slice(boxed, starts(op, *box_), box_->extents()));
   }
-  return reshape(dynamic_update_slice(boxed, update, starts(op, *box_)), base_.dims);
+  return reshape(ops::overwrite(op, boxed, update, starts(op, *box_)), base_.dims);
 }
 
 }  // namespace torch_tpu::graph

@@ -65,8 +65,9 @@ Value Builder::parameter(Type type, std::string attributes) {
 }
 
 void Builder::set_location(std::string_view name) {
-  location_ = std::ranges::find(locations_, name) - locations_.begin();
-  if (location_ == locations_.size()) locations_.emplace_back(name);
+  const auto [entry, is_new] = location_numbers_.try_emplace(std::string(name), locations_.size());
+  location_ = entry->second;
+  if (is_new) locations_.emplace_back(name);
 }
 
 const Values& Builder::emit(Instruction instruction, std::vector<Type> result_types) {

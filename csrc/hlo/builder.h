@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <span>
@@ -98,6 +99,8 @@ class Builder {
 
   /// The instruction that made `value`, if it is an `op`.
   const Instruction* made_by(Value value, std::string_view op) const;
+  /// The same for any op. Null for an argument.
+  const Instruction* maker(Value value) const { return values_[value.id_].instruction; }
 
   /// Leaves `facts` about a value for the lowerings that use it, which may then do less work.
   void annotate(Value value, std::string topic, Values facts);
@@ -137,6 +140,7 @@ class Builder {
   std::vector<const Instruction*>* block_ = &main_;
   std::set<std::string> functions_;
   std::vector<std::string> locations_{""};
+  std::map<std::string, uint32_t> location_numbers_{{"", 0}};
   uint32_t location_ = 0;
 };
 

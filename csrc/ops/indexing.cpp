@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ops/common.h"
+#include "ops/overwrite.h"
 
 namespace torch_tpu::ops {
 namespace {
@@ -10,7 +11,7 @@ namespace {
 class Slices {
  public:
   Slices(Op& op, Value x, int64_t dim, Value index, bool allow_negative = false)
-      : x_(at_least_1d(x)), axis_(wrap_dim(dim, x.rank())), dims_(x_.dims()) {
+      : op_(&op), x_(at_least_1d(x)), axis_(wrap_dim(dim, x.rank())), dims_(x_.dims()) {
     require<Error::Kind::Index>(index.rank() <= 1, "Index is supposed to be a vector");
     at_ = as_coordinates(checked_index(op, at_least_1d(index), x_.size(axis_), allow_negative));
     dims_[axis_] = index.numel();
@@ -23,12 +24,15 @@ class Slices {
       // One position, as in a cache of keys and values, is updated in place.
       const Value start = reshape(at_, {});
       const Value old = dynamic_slice_in_dim(x_, axis_, start, 1);
-      return dynamic_update_slice_in_dim(x_, combine(old, reshape(updates, dims_)), axis_, start);
+      Values starts(x_.rank(), scalar_like(start, 0));
+      starts[axis_] = start;
+      return overwrite(*op_, x_, combine(old, reshape(updates, dims_)), starts);
     }
     return scatter(x_, at_, reshape(updates, dims_), slices_along(axis_, x_.rank(), 1), combine);
   }
 
  private:
+  const Op* op_;
   Value x_, at_;
   int64_t axis_;
   Dims dims_;

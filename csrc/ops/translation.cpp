@@ -43,7 +43,7 @@ Value Translation::withdraw_checks(size_t first, std::vector<Error>& faults) {
 }
 
 hlo::Values Op::lower() {
-  builder().set_location(operation_.name);
+  builder().set_location(translation_.scope + operation_.name);
   hlo::Values values;
   if (!operation_.expected.empty() &&
       std::ranges::none_of(operation_.expected, &hlo::Type::numel)) {

@@ -31,6 +31,9 @@ class Translation {
   hlo::Value withdraw_checks(size_t first, std::vector<Error>& faults);
   const std::vector<Error>& faults() const { return faults_; }
 
+  /// Goes before the names of the ops that are lowered next.
+  std::string scope;
+
  private:
   const Target& target_;
   hlo::Builder builder_;

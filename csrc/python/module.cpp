@@ -16,6 +16,7 @@
 #include "python/estimates.h"
 #include "python/groups.h"
 #include "python/subgraphs.h"
+#include "python/watching.h"
 
 namespace py = pybind11;
 
@@ -61,6 +62,7 @@ void bind_runtime(py::module_& m) {
       .def_readwrite("plugin", &Settings::plugin)
       .def_readwrite("client_options", &Settings::client_options)
       .def_readwrite("compile_options", &Settings::compile_options)
+      .def_readwrite("tpu_compile_options", &Settings::tpu_compile_options)
       .def_readwrite("rehearsal_topology", &Settings::rehearsal_topology)
       .def_readwrite("rehearsal_plugin", &Settings::rehearsal_plugin)
       .def_readwrite("local_rank", &Settings::local_rank)
@@ -124,4 +126,5 @@ PYBIND11_MODULE(_C, m) {
   torch_tpu::bind_estimates(m);
   torch_tpu::bind_subgraphs(m);
   torch_tpu::bind_groups(m);
+  torch_tpu::bind_watching(m);
 }

@@ -13,6 +13,7 @@ class Settings:
     plugin: str
     client_options: list[tuple[str, bool | int | str]]
     compile_options: list[tuple[str, bool | int | str]]
+    tpu_compile_options: list[tuple[str, bool | int | str]]
     rehearsal_topology: str
     rehearsal_plugin: str
     local_rank: int
@@ -103,3 +104,29 @@ def device_id(index: int) -> int: ...
 def launch_pending(index: int) -> None: ...
 def make_backend(gloo: Any, name: str, devices: Sequence[int] | None) -> Any: ...
 def make_stand_in(rank: int, devices: Sequence[int]) -> Any: ...
+
+class Op:
+    site: int
+    name: str
+    operands: list[str]
+    constants: str
+
+class Event:
+    kind: str
+    name: str
+    start: int
+    end: int
+    form: int
+    training: bool
+    padded: bool
+    ops: list[Op]
+
+def set_watcher(
+    deliver: Callable[[list[Event]], None], current_site: Callable[[], int]
+) -> None: ...
+def watch(epoch: int, sites: bool, sites_in_programs: bool) -> None: ...
+def add_site(label: str) -> int: ...
+def current_site() -> int: ...
+def take_finished_runs() -> list[Event]: ...
+def pending_program(tensor: torch.Tensor) -> str: ...
+def report_to_profiler(name: str, start: int, end: int) -> None: ...

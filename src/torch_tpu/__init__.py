@@ -9,13 +9,19 @@ from torch_tpu import _registration, tpu  # noqa: E402
 from torch_tpu._estimate import Estimate, Program, estimate, estimate_program  # noqa: E402
 from torch_tpu._exchange import from_jax, from_numpy, to_jax, to_numpy  # noqa: E402
 from torch_tpu._export import Exported, export, load  # noqa: E402
+from torch_tpu._tools.check import CheckError, check  # noqa: E402
+from torch_tpu._tools.explain import Explanation, explain  # noqa: E402
 
 __all__ = [
+    "CheckError",
     "Estimate",
+    "Explanation",
     "Exported",
     "Program",
+    "check",
     "estimate",
     "estimate_program",
+    "explain",
     "export",
     "from_jax",
     "from_numpy",

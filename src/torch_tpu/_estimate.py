@@ -28,6 +28,7 @@ class Program:
     #: How often each kind of instruction runs that the compiler gives no cycles for.
     unpriced: dict[str, int]
     compile_seconds: float
+    instructions: list[_optimized_hlo.Summary] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,15 @@ def _compile(text: str, arguments: int, replicas: Sequence[int], chip: str) -> P
     topology = _slices.topology_name(chip, max(replicas, default=0) + 1)
     optimized, memory, totals = _C.compile_for(libtpu, topology, text, arguments, replicas)
     seconds = time.perf_counter() - start
-    cost = _optimized_hlo.Module(optimized).cost()
+    module = _optimized_hlo.Module(optimized)
+    cost = module.cost()
     flops, accessed = (totals.get(name, 0.0) for name in ("flops", "bytes accessed"))
-    return Program(text, cost.cycles, memory, flops, accessed, dict(cost.unpriced), seconds)
+    return Program(
+        text, cost.cycles, memory, flops, accessed, dict(cost.unpriced), seconds, module.summaries()
+    )
 
 
-def _price(launches: list[Launch], placeholders: list[str], chip: str) -> Estimate:
+def price(launches: list[Launch], placeholders: list[str], chip: str) -> Estimate:
     distinct = {text: (arguments, replicas) for text, arguments, replicas, _ in launches}
     compiled = {text: _compile(text, *rest, chip) for text, rest in distinct.items()}
     programs = [compiled[text] for text, *_ in launches]
@@ -121,10 +125,10 @@ def estimate(step: Callable[[], object], chip: str = "v5e") -> Estimate:
     """
     _check_chip(chip)
     _platform.libtpu_path()
-    return _price(*record(step, chip), chip)
+    return price(*record(step, chip), chip)
 
 
 def estimate_program(stablehlo: str, chip: str = "v5e") -> Estimate:
     """Prices one launch of a StableHLO module, from any framework, in the same way."""
     _check_chip(chip)
-    return _price([(stablehlo, 0, [], 0)], [], chip)
+    return price([(stablehlo, 0, [], 0)], [], chip)

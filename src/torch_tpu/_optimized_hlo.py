@@ -1,5 +1,6 @@
 """Reads the cycles that the TPU compiler expects out of its optimised program."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -12,6 +13,10 @@ Message = defaultdict[int, list[Any]]
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _FREE |= {"copy-done", "async-done", "after-all", "partition-id", "replica-id"}
 _HEAVY = {"gather", "scatter", "sort", "select-and-scatter", "dynamic-update-slice"}
+# XLA's PrimitiveType
+_TYPES = {1: ("bool", 1), 2: ("int8", 1), 3: ("int16", 2), 4: ("int32", 4), 5: ("int64", 8)}
+_TYPES |= {6: ("uint8", 1), 7: ("uint16", 2), 8: ("uint32", 4), 9: ("uint64", 8)}
+_TYPES |= {10: ("float16", 2), 11: ("float32", 4), 12: ("float64", 8), 16: ("bfloat16", 2)}
 _CYCLES = re.compile(rb'"estimated_cycles":"(\d+)"')
 _UNKNOWN_CYCLES = 2**63 - 1
 _TRIPS = re.compile(rb'"known_trip_count":\{"n":"(\d+)"')
@@ -50,6 +55,39 @@ def _integers(packed: list[memoryview]) -> Iterator[int]:
             yield value
 
 
+@dataclass(frozen=True)
+class Array:
+    type: str
+    bytes: int
+    #: With the padding of its tiles.
+    padded_bytes: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """An instruction of the entry, or of a loop, under the name of the op that it came from."""
+
+    name: str
+    cycles: int
+    arrays: list[Array]
+    is_argument: bool = False
+
+
+def _arrays(data: memoryview) -> list[Array]:
+    """Those of a ShapeProto."""
+    shape = _parse(data)
+    if sum(shape[2]) not in _TYPES:
+        return [array for part in shape[4] for array in _arrays(part)]
+    name, size = _TYPES[sum(shape[2])]
+    dims = list(_integers(shape[3]))
+    padded = list(dims)
+    for layout in map(_parse, shape[5]):
+        tile = list(_integers(_parse(layout[6][0])[1])) if layout[6] else []
+        for axis, length in zip(_integers(layout[1]), reversed(tile), strict=False):
+            padded[axis] = -(-dims[axis] // length) * length
+    return [Array(f"{name}{dims}", size * math.prod(dims), size * math.prod(padded))]
+
+
 class Instruction:
     """An HloInstructionProto."""
 
@@ -70,6 +108,12 @@ class Instruction:
     def cycles(self) -> int | None:
         found = _CYCLES.search(self.config)
         return int(found[1]) if found and int(found[1]) != _UNKNOWN_CYCLES else None
+
+    def summary(self, times: int) -> Summary:
+        name = "".join(bytes(x).decode() for data in self._fields[7] for x in _parse(data)[2])
+        moves = self.opcode.endswith("-start")  # its result repeats its operand
+        arrays = [] if moves else _arrays(self._fields[3][0])
+        return Summary(name, (self.cycles or 0) * times, arrays, self.opcode == "parameter")
 
     @property
     def integer(self) -> int | None:
@@ -123,6 +167,11 @@ class Module:
                 if (nested := self._inner(instruction)["convolution"] - 1) > 0:
                     cost.unpriced["nested convolution"] += nested * times
         return cost
+
+    def summaries(self) -> list[Summary]:
+        entry = self.computations[self.entry].values()
+        arguments = [(each, 1) for each in entry if each.opcode == "parameter"]
+        return [each.summary(times) for each, times in [*arguments, *self.walk(self.entry)]]
 
     def _inner(self, instruction: Instruction) -> Counter[str]:
         """The opcodes inside a fusion."""

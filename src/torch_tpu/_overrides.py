@@ -14,7 +14,7 @@ import torch.utils.dlpack
 from torch.nn.parallel import comm
 from torch.utils._pytree import tree_map_only
 
-from torch_tpu import _data_parallel
+from torch_tpu import _data_parallel, _profiling
 
 Function = Callable[..., Any]
 
@@ -130,6 +130,9 @@ def install() -> None:
     wrapped: list[tuple[Any, str, Callable[[Function], Function]]] = [
         (torch._tensor_str, "_tensor_str", _print_from_the_host),
         (torch._TorchCompileInductorWrapper, "__call__", _compile_with_our_backend),
+        (torch.autograd.profiler.profile, "_start_trace", _profiling.record_while_tracing),
+        (torch.autograd.profiler.profile, "__exit__", _profiling.stop_recording),
+        (torch.autograd.profiler.profile, "export_chrome_trace", _profiling.add_device_track),
         (torch.autocast, "__init__", _default_to_bfloat16),
         (torch.UntypedStorage, "_write_file", _write_from_the_host),
         (torch.UntypedStorage, "_set_from_file", _read_on_the_host),

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from torch_tpu import _C, _platform, _settings, _slices
+from torch_tpu import _C, _platform, _settings, _slices, _watching
 
 _starting = threading.Lock()
 
@@ -34,6 +34,16 @@ def _without_info_logs() -> Iterator[None]:
         del os.environ[name]
 
 
+def _dump_hlo(native: _C.Settings) -> None:
+    """XLA writes its own dumps as it compiles, so nothing may come from the disk cache."""
+    if not native.dump_dir:
+        raise ValueError("TORCH_TPU_DUMP_HLO=1 needs a folder in TORCH_TPU_DUMP_DIR")
+    native.cache_dir = ""
+    native.compile_options += [("xla_dump_to", os.path.join(native.dump_dir, "hlo"))]
+    native.tpu_compile_options = [("xla_dump_to", os.path.join(native.dump_dir, "tpu_hlo"))]
+    _watching.start(_watching.Watch(in_programs=True))
+
+
 def _start(settings: _settings.Settings) -> None:
     plugin = _platform.prepare_plugin(settings)
     native = _C.Settings()
@@ -44,6 +54,8 @@ def _start(settings: _settings.Settings) -> None:
     native.cache_dir = settings.cache_dir
     native.cache_bytes = _settings.CACHE_BYTES
     native.dump_dir = settings.dump_dir
+    if settings.dump_hlo:
+        _dump_hlo(native)
     _C.forbid_fallback(settings.forbid_fallback)
     if settings.target:
         native.rehearsal_plugin = _platform.prepare_libtpu()

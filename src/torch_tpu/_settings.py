@@ -16,6 +16,7 @@ class Settings:
     target: str
     cache_dir: str
     dump_dir: str
+    dump_hlo: bool
     forbid_fallback: bool
     launch_blocking: bool
     #: From torchrun. Outside a job there are no ranks.
@@ -68,6 +69,7 @@ def read() -> Settings:
         target=_choice("TORCH_TPU_TARGET", list(CHIPS), ""),
         cache_dir=_folder("TORCH_TPU_CACHE_DIR", str(caches / "torch_tpu")),
         dump_dir=_folder("TORCH_TPU_DUMP_DIR"),
+        dump_hlo=_choice("TORCH_TPU_DUMP_HLO", ["0", "1"], "0") == "1",
         forbid_fallback=_choice("TORCH_TPU_FALLBACK", ["warn", "error"], "warn") == "error",
         launch_blocking=_choice("TORCH_TPU_LAUNCH_BLOCKING", ["0", "1"], "0") == "1",
     )

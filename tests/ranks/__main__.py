@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.multi_threaded_pg import _install_threaded_pg
 
 import torch_tpu  # noqa: F401 (registers the device)
@@ -40,6 +41,7 @@ def run(names, folder):
 
 def as_thread(store, rank, size, names, folder):
     torch.tpu.set_device(rank)
+    torch._dynamo.config.fake_tensor_cache_enabled = False  # it takes "tpu" for one device
     # Process groups are known by name to the thread that made them, and not to autograd's.
     torch.autograd.set_multithreading_enabled(False)
     dist.init_process_group("tpu", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
@@ -61,6 +63,7 @@ def main():
         return
     _install_threaded_pg()
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    ShardingPropagator._fake_mode_lock = threading.Lock()
     store = dist.HashStore()
     for rank in range(args.threads):
         given = store, rank, args.threads, args.names, args.folder

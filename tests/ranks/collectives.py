@@ -110,7 +110,9 @@ def reduce_scatter(rank, size):
     assert_matches(part, torch.stack(everyone(sum(lengths))).amax(0).split(lengths)[rank])
     part = empty(2, dtype=torch.int64)
     dist.reduce_scatter_tensor(part, mine(size, 2, dtype=torch.int64), Op.BXOR)
-    assert_matches(part, functools.reduce(torch.bitwise_xor, everyone(size, 2, dtype=torch.int64))[rank])
+    assert_matches(
+        part, functools.reduce(torch.bitwise_xor, everyone(size, 2, dtype=torch.int64))[rank]
+    )
 
 
 @check

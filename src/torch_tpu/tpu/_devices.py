@@ -114,3 +114,10 @@ def stats() -> dict[str, Any]:
 
 def reset_stats() -> None:
     _C.reset_stats()
+
+
+def pending_program(tensor: torch.Tensor) -> str:
+    """The StableHLO that would compute the tensor's storage, or "" if it has been launched."""
+    if tensor.device.type != "tpu":
+        raise ValueError(f"Expected a tensor on a tpu device, but got one on {tensor.device}")
+    return _C.pending_program(tensor)

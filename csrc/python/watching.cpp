@@ -1,0 +1,88 @@
+#include "python/watching.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/autograd/profiler_kineto.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "device/autograd.h"
+#include "device/bridge.h"
+#include "graph/events.h"
+#include "graph/lowered.h"
+#include "graph/runtime.h"
+
+namespace py = pybind11;
+
+namespace torch_tpu {
+namespace {
+
+// A tool's failure is printed, and the work goes on. Ctrl-C is raised again, for Python to find.
+template <typename Result>
+Result call_tool(py::handle function, const auto&... arguments) {
+  if (Py_IsInitialized() == 0) return {};
+  const py::gil_scoped_acquire gil;
+  try {
+    return function(arguments...).template cast<Result>();
+  } catch (py::error_already_set& error) {
+    if (error.matches(PyExc_KeyboardInterrupt)) {
+      PyErr_SetInterrupt();
+    } else {
+      error.discard_as_unraisable("torch_tpu");
+    }
+    return {};
+  }
+}
+
+std::string pending_program(const at::Tensor& tensor) {
+  const ops::Target& target = graph::Runtime::get().target();
+  const graph::Storage& storage = device::storage_of(tensor.storage());
+  const graph::Lock lock = graph::lock_graph();
+  if (!storage.pending()) return {};
+  const graph::ArrayRef value(storage.value());
+  const graph::Cut cut(graph::ancestors({&value, 1}));
+  graph::Lowered lowered(cut, {value->slot}, target);
+  return lowered.translation.builder().text(lowered.results);
+}
+
+}  // namespace
+
+void bind_watching(py::module_& m) {
+  using graph::Event;
+  py::class_<Event::Op>(m, "Op")
+      .def_readonly("site", &Event::Op::site)
+      .def_readonly("name", &Event::Op::name)
+      .def_readonly("operands", &Event::Op::operands)
+      .def_readonly("constants", &Event::Op::constants);
+  py::class_<Event>(m, "Event")
+      .def_readonly("kind", &Event::kind)
+      .def_readonly("name", &Event::name)
+      .def_readonly("start", &Event::start)
+      .def_readonly("end", &Event::end)
+      .def_readonly("form", &Event::form)
+      .def_readonly("training", &Event::training)
+      .def_readonly("padded", &Event::padded)
+      .def_readonly("ops", &Event::ops);
+
+  m.def("set_watcher", [](py::object deliver, py::object current_site) {
+    graph::watcher().deliver = [tool = deliver.release()](const std::vector<Event>& events) {
+      call_tool<std::optional<int>>(tool, events);
+    };
+    graph::watcher().current_site = [tool = current_site.release()] {
+      return call_tool<uint32_t>(tool);
+    };
+  });
+  m.def("watch", [](uint64_t epoch, bool sites, bool sites_in_programs) {
+    graph::watcher().epoch = epoch;
+    graph::watcher().wants_sites = sites;
+    graph::watcher().sites_in_programs = sites_in_programs;
+  });
+  m.def("add_site", &graph::add_site);
+  m.def("current_site", [] { return device::current_origin().site; });
+  m.def("take_finished_runs", &graph::take_finished_runs);
+  m.def("pending_program", &pending_program, py::call_guard<py::gil_scoped_release>());
+  m.def("report_to_profiler", [](const std::string& name, int64_t start, int64_t end) {
+    torch::autograd::profiler::reportBackendEventToActiveKinetoProfiler(
+        start / 1000, end / 1000, -1, at::RecordScope::USER_SCOPE, name, "tpu");
+  });
+}
+
+}  // namespace torch_tpu

@@ -1,0 +1,102 @@
+"""Tools for scripts that use the tpu device."""
+
+import argparse
+import contextlib
+import functools
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch_tpu import _platform, _settings, check, explain
+from torch_tpu._tools import doctor, fit
+from torch_tpu._tools.report import Report
+
+
+def _chips(text: str) -> list[str]:
+    if unknown := set(text.split(",")) - set(_settings.CHIPS):
+        raise argparse.ArgumentTypeError(
+            f"{min(unknown)!r} is not one of {', '.join(_settings.CHIPS)}"
+        )
+    return text.split(",")
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m torch_tpu", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in {
+        "explain": "run a script, and say why it is slow",
+        "estimate": "say how a script's step would fit a TPU, without running it",
+        "check": "run a script's ops beside the CPU, and stop at the first NaN or difference",
+    }.items():
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        command.add_argument(
+            "script", type=Path, help="its own arguments follow, after -- if they clash"
+        )
+        if name == "estimate":
+            command.add_argument("--chip", type=_chips, default=["v5e"], help="such as v5e,v6e")
+        if name != "check":
+            command.add_argument("--html", type=Path, help="also write the report as a page")
+            command.add_argument("--json", type=Path, help="also write the report as JSON")
+    examination = commands.add_parser("doctor", help="check the installation")
+    examination.add_argument(
+        "--full", action="store_true", help="the acceptance run for a new chip"
+    )
+    commands.add_parser("cache", help="the disk cache").add_argument(
+        "action", choices=["info", "clear"]
+    )
+
+    given = sys.argv[1:]
+    split = given.index("--") if "--" in given else len(given)
+    args, others = parser.parse_known_args(given[:split])
+    args.arguments = others + given[split + 1 :]
+    if "script" not in args and args.arguments:
+        parser.error(f"unrecognized arguments: {' '.join(args.arguments)}")
+    if "script" in args and not args.script.is_file():
+        parser.error(f"there is no script {args.script}")
+    return args
+
+
+def _run(args: argparse.Namespace) -> dict[str, Any]:
+    """As `python script` would."""
+    sys.argv = [str(args.script), *args.arguments]
+    sys.path[0] = str(args.script.absolute().parent)
+    try:
+        return runpy.run_path(str(args.script), run_name="__main__")
+    except SystemExit as leaving:
+        if leaving.code:
+            raise
+        return {}
+
+
+def _show(report: Report, args: argparse.Namespace) -> None:
+    print(report)
+    for path, render in ((args.html, report.html), (args.json, report.json)):
+        if path is not None:
+            path.write_text(render(), encoding="utf-8")
+
+
+def main() -> int:
+    args = _parse()
+    if args.command == "doctor":
+        return 0 if doctor.run(args.full) else 1
+    if args.command == "cache":
+        for path in doctor.cache_files() if args.action == "clear" else []:
+            path.unlink(missing_ok=True)
+        print(doctor.describe_cache())
+    elif args.command == "estimate":
+        _platform.libtpu_path()
+        _show(fit.Fit(functools.partial(_run, args), args.chip), args)
+    elif args.command == "check":
+        with check():
+            _run(args)
+    else:
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: _show(report, args))  # also after a failure or Ctrl-C
+            report = stack.enter_context(explain())
+            _run(args)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

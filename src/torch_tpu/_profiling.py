@@ -1,0 +1,77 @@
+"""The device's events in `torch.profiler`, which has no hook for a device without a tracer."""
+
+import functools
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch_tpu import _C, _watching
+
+Function = Callable[..., Any]
+_TRACKS = ["compile", "launch", "run", "transfer", "wait", "fallback"]
+_PROCESS = 0x7FFF0000  # no real process has this number
+
+
+def record_while_tracing(start: Function) -> Function:
+    @functools.wraps(start)
+    def start_with_device(profile: Any) -> None:
+        events: list[tuple[_C.Event, str]] = []
+
+        def listen(event: _C.Event, site: _watching.Site) -> None:
+            events.append((event, site.place))
+            _C.report_to_profiler(f"tpu::{event.kind}", event.start, event.end)
+
+        start(profile)
+        _C.take_finished_runs()
+        profile._tpu_events, profile._tpu_watch = events, _watching.Watch(listen, in_programs=True)
+        _watching.start(profile._tpu_watch)
+
+    return start_with_device
+
+
+def stop_recording(stop: Function) -> Function:
+    @functools.wraps(stop)
+    def stop_with_device(profile: Any, *exception: Any) -> Any:
+        if watch := vars(profile).pop("_tpu_watch", None):
+            _watching.stop(watch)
+            profile._tpu_events += [(run, "") for run in _C.take_finished_runs()]
+        return stop(profile, *exception)
+
+    return stop_with_device
+
+
+def _track(events: list[tuple[_C.Event, str]], base: int) -> list[dict[str, Any]]:
+    track: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "pid": _PROCESS, "args": {"name": "tpu"}}
+    ]
+    for number, kind in enumerate(_TRACKS):
+        where = {"pid": _PROCESS, "tid": number}
+        track.append({"ph": "M", "name": "thread_name", **where, "args": {"name": kind}})
+        free = 0
+        for event, place in events:
+            if event.kind == kind:
+                start = min(max(event.start, free), event.end)  # a run begins after the one before
+                free = event.end if kind == "run" else 0
+                times = {"ts": (start - base) / 1e3, "dur": (event.end - start) / 1e3}
+                details = {"args": {"what": event.name, "line": place}}
+                track.append(
+                    {"ph": "X", "cat": "tpu", "name": f"tpu::{kind}"} | where | times | details
+                )
+    return track
+
+
+def add_device_track(export: Function) -> Function:
+    @functools.wraps(export)
+    def export_with_device(profile: Any, path: str, *args: Any, **kwargs: Any) -> Any:
+        result = export(profile, path, *args, **kwargs)
+        if (events := getattr(profile, "_tpu_events", None)) and not str(path).endswith(".gz"):
+            # PyTorch does not escape the names in its own events, so its text may not parse.
+            text = Path(path).read_text()
+            base = re.search(r'"baseTimeNanoseconds": *(\d+)', text)
+            track = json.dumps(_track(events, int(base[1]) if base else 0))[1:-1]
+            Path(path).write_text(text.replace('"traceEvents": [', f'"traceEvents": [{track},', 1))
+        return result
+
+    return export_with_device

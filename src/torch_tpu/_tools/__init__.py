@@ -1,0 +1,1 @@
+"""The tools that explain a run, and their command line."""

@@ -1,0 +1,264 @@
+"""The tools that explain a slow or wrong run, and the command line."""
+
+import inspect
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, count, run_script
+from torch.utils.flop_counter import FlopCounterMode
+
+import torch_tpu
+from benchmarks import models
+from torch_tpu._tools.fit import Fit
+
+PLANTED = """\
+import torch
+model, optimizer = torch.nn.Linear(64, {width}).to("tpu"), None
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(6):
+    x = torch.randn(8, {length}, 64).to("tpu")
+    y = x.tanh()
+    y = model(y)
+    loss = y.square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    for row in range({rows}):
+        x[row, 0, 0].item()
+    {last}
+"""
+SLOW = {"width": 129, "length": "127 + step", "rows": 8, "last": "torch.linalg.eig(x[0, :3, :3])"}
+CLEAN = {"width": 128, "length": 128, "rows": 0, "last": "loss.item()"}
+
+
+def command(*arguments, cwd=None, status=0):
+    done = subprocess.run(
+        [sys.executable, "-m", "torch_tpu", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+    )
+    assert done.returncode == status, done.stderr
+    return done.stdout + done.stderr
+
+
+def here(offset=0):
+    return f"test_tools.py:{inspect.currentframe().f_back.f_lineno + offset}"
+
+
+def test_four_planted_problems_are_found_at_their_lines(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_TPU_FALLBACK", "warn")
+    name = "<b>train.py"
+    (tmp_path / name).write_text(PLANTED.format(**SLOW))
+    text = command("explain", name, "--json", "a.json", "--html", "a.html", cwd=tmp_path)
+    findings = json.loads((tmp_path / "a.json").read_text())["findings"]
+    expected = {"recompile": 6, "tile padding": 7, "host sync": 13, "fallback": 14}
+    assert {(x["kind"], x["line"]) for x in findings} >= {
+        (kind, f"{name}:{line}") for kind, line in expected.items()
+    }
+    assert {x["kind"] for x in findings} == set(expected)
+    assert [x["seconds"] for x in findings] == sorted(
+        (x["seconds"] for x in findings), reverse=True
+    )
+    assert f"input 0 of {name}:6 went from [8, 127, 64] to [8, 128, 64]" in text
+    page = (tmp_path / "a.html").read_text()
+    assert "&lt;b&gt;train.py:13" in page
+    assert not any(part in page for part in ("<b>", "<script", "http", "src="))
+
+
+def test_a_clean_script_has_none():
+    with torch_tpu.explain() as found:
+        exec(
+            compile(PLANTED.format(**CLEAN).replace("range(6)", "range(12)"), "clean.py", "exec"),
+            {},
+        )
+    assert found.findings == []
+    assert [(x["line"], x["times"]) for x in json.loads(found.json())["syncs"]] == [
+        ("clean.py:14", 12)
+    ]
+
+
+def test_a_line_that_keeps_compiling_gets_one_warning_and_its_reason():
+    x = torch.rand(3).to(DEVICE)
+
+    def powers():
+        with torch_tpu.explain() as found:
+            for exponent in range(4, 14):
+                (x**exponent).cpu()
+        return found
+
+    with pytest.warns(UserWarning, match="this line has compiled") as warned:
+        found = powers()
+    assert [f"test_tools.py:{each.lineno}" for each in warned] == [here(-5)]
+    assert any("aten::pow" in x.what and "from (4) to (5)" in x.what for x in found.findings)
+
+
+@pytest.mark.full
+def test_a_long_compile_says_so():
+    source = "torch.rand(4, 50257, device='tpu').sort().values.double().sort().values.cpu()"
+    assert "torch_tpu: compiling" in run_script(source, TORCH_TPU_TARGET="v5e").stderr
+
+
+def test_the_profiler_has_a_track_for_the_device(tmp_path):
+    with torch.profiler.profile() as profile:
+        with torch.profiler.record_function("my scope"):
+            y = torch.ones(7, 3).to(DEVICE).erf()
+        text = torch.tpu.pending_program(y)
+        y.cpu()
+        torch.tpu.synchronize()
+    assert "my scope | aten::erf" in text
+    assert (torch.tpu.pending_program(y), count("launches")) == ("", 1)
+    kinds = {f"tpu::{kind}" for kind in ("compile", "launch", "transfer", "wait")}
+    times = {each.key: each.cpu_time_total for each in profile.key_averages()}
+    assert kinds <= set(times)
+    assert times["tpu::compile"] == pytest.approx(count("compile_seconds") * 1e6, 0.5)
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    (device,) = (x["pid"] for x in events if x.get("args") == {"name": "tpu"})
+    track = {x["name"]: x for x in events if x["pid"] == device and x["ph"] == "X"}
+    assert set(track) == kinds | {"tpu::run"}
+    (scope,) = (x for x in events if x["name"].startswith("my "))
+    assert scope["ts"] <= track["tpu::transfer"]["ts"] <= scope["ts"] + scope["dur"]
+    assert "test_tools" not in torch.tpu.pending_program(y + 1)
+
+
+def test_any_name_is_safe_in_a_program():
+    with torch.profiler.profile(), torch.profiler.record_function('")\n\\é'):
+        y = torch.zeros(5, 3).to(DEVICE).erfc()
+        assert "\\22)\\0A\\5C\\C3\\A9 | aten::erfc" in torch.tpu.pending_program(y)
+        assert y.sum().item() == 15
+
+
+def test_optimised_programs_are_dumped_with_their_lines(tmp_path):
+    source = "\n\ntorch.ones(3, device='tpu').cumsum(0).cpu()"
+    run_script(source, TORCH_TPU_DUMP_DIR=tmp_path, TORCH_TPU_DUMP_HLO=1, TORCH_TPU_TARGET="v5e")
+    for pattern in ("*.mlir", "hlo/*after_optimizations.txt", "tpu_hlo/*after_optimizations.txt"):
+        assert any("<string>:4 | aten::cumsum" in x.read_text() for x in tmp_path.glob(pattern))
+
+
+def test_a_nan_is_caught_where_it_is_made():
+    x = torch.tensor([1.0, 0.0]).to(DEVICE).requires_grad_()
+    with torch_tpu.check():
+        with pytest.raises(torch_tpu.CheckError, match=rf"log.* NaN.*{here(1)}.*float32\[2\]"):
+            (x - 1).log().exp()
+        loss = (x.sqrt() * 0).sum()
+        with pytest.raises(torch_tpu.CheckError, match=f"NaN, in the gradient of .*{here(-1)}"):
+            loss.backward()
+
+
+def test_a_wrong_op_is_caught():
+    wrong = torch.library.custom_op(
+        "test_tools::wrong", lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    wrong.register_kernel("tpu", lambda x: x + 1.01)
+    message = f"wrong.* differs from the CPU in 4 of 4 .*2.01, not 2.*{here(2)}"
+    with torch_tpu.check(), pytest.raises(torch_tpu.CheckError, match=message):
+        wrong(torch.ones(4, device=DEVICE)).sum()
+
+
+def test_a_sound_model_passes_the_check():
+    model, tokens = (
+        models.GPT(1, 16, 2, 32, 8, 0.1).to(DEVICE),
+        torch.randint(32, (2, 8)).to(DEVICE),
+    )
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with torch_tpu.check():
+        F.cross_entropy(model(tokens).mT, tokens).backward()
+        optimizer.step()
+    assert count("launches") > 30
+
+
+def test_estimating_an_unchanged_script(tmp_path):
+    script = PLANTED.format(
+        **SLOW | {"length": 128, "rows": 0, "last": "(x.double() * x).sum().item()"}
+    )
+    (tmp_path / "train.py").write_text(script + "torch.save(model, 'model.pt')")
+    text = command("estimate", "train.py", "--chip", "v5e,v6e", "--json", "a.json", cwd=tmp_path)
+    found = json.loads((tmp_path / "a.json").read_text())
+    assert "estimates for one steady step" in text
+    assert [(row["chip"], row["fits"]) for row in found["chips"]] == [("v5e", True), ("v6e", True)]
+    assert all(row["estimated_seconds"] > 0 < row["roofline_seconds"] for row in found["chips"])
+    assert "Linear" in [row["module"] for row in found["v5e_modules"]]
+    assert "train.py:7" in [row["line"] for row in found["v5e_lines"]]
+    assert [row["line"] for row in found["v5e_emulated"]] == ["train.py:14"]
+    assert found["v5e_largest"][0]["each_bytes"] >= 8 * 128 * 64 * 4
+    assert not (tmp_path / "model.pt").exists()
+
+
+def test_an_estimate_writes_no_checkpoint_and_shows_padding(tmp_path):
+    def script():
+        layer = torch.nn.Linear(129, 129, device=DEVICE)
+        torch.save(layer(torch.ones(129, 129).to(DEVICE)), tmp_path / "y")
+
+    rows = json.loads(Fit(script, ["v5e"]).json())["v5e_padding"]
+    assert ("float32[129, 129]", (136 * 256 - 129 * 129) * 4) in [
+        (x["type"], x["padding_bytes"]) for x in rows
+    ]
+    assert not (tmp_path / "y").exists()
+
+
+@pytest.mark.full
+def test_the_flops_of_a_transformer_step():
+    def step(device):
+        model, tokens = models.BERT(2, 1024, 8, 64, 128).to(device), torch.zeros(8, 128).long()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(tokens.to(device)).square().mean().backward()
+        optimizer.step()
+
+    with FlopCounterMode(display=False) as counter:
+        step("meta")
+    with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
+        (row,) = json.loads(Fit(lambda: step(DEVICE), ["v5e"]).json())["chips"]
+    assert row["flops"] == pytest.approx(counter.get_total_flops(), rel=0.05)
+
+
+@pytest.mark.full
+def test_a_llama_of_eight_billion_parameters_is_estimated_without_its_memory(tmp_path):
+    source = """
+        import atexit, resource, torch, transformers
+        atexit.register(lambda: print("KiB", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        config = transformers.LlamaConfig(
+            vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32,
+            num_attention_heads=32, num_key_value_heads=8, use_cache=False,
+        )
+        with torch.device("tpu"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(100):
+            tokens = torch.randint(128256, (1, 256)).to("tpu")
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    (tmp_path / "llama.py").write_text(textwrap.dedent(source))
+    text = command("estimate", "llama.py", "--chip", "v5e,v5p", "--json", "a.json", cwd=tmp_path)
+    small, large = json.loads((tmp_path / "a.json").read_text())["chips"]
+    state = 3 * 2 * 8.03e9
+    assert (small["fits"], large["fits"]) == (False, True)
+    assert state < small["memory_bytes"] + small["excess_bytes"] < 2 * state
+    assert state < large["peak_bytes"] < 2 * state
+    assert large["flops"] == pytest.approx(6 * 7.5e9 * 256, rel=0.1)
+    assert int(text.partition("KiB ")[2].split()[0]) << 10 < 12e9
+
+
+def test_doctor_and_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_TPU_CACHE_DIR", str(tmp_path))
+    (tmp_path / "notes.txt").write_text("not ours")
+    report = command("doctor")
+    assert "ok    plugin: cpu, since TORCH_TPU_PLATFORM says so" in report
+    assert "ok    training: error" in report
+    assert len(list(tmp_path.iterdir())) > 1
+    assert ": 0 program(s)" in command("cache", "clear")
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+    monkeypatch.setenv("TORCH_TPU_PLATFORM", "tpu")
+    assert "FAIL  plugin: TORCH_TPU_PLATFORM is tpu, but" in command("doctor", status=1)
+
+
+@pytest.mark.full
+def test_the_acceptance_run():
+    assert command("doctor", "--full").count("ok    ") == 12

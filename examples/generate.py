@@ -14,10 +14,7 @@ def main() -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     model: Any = AutoModelForCausalLM.from_pretrained(MODEL, device_map="tpu")
     prompt = tokenizer(" ".join(sys.argv[1:]) or "The best thing about", return_tensors="pt")
-    # With a static cache the model has the same shapes for every token, and is compiled once.
-    tokens = model.generate(
-        **prompt.to("tpu"), max_new_tokens=16, do_sample=False, cache_implementation="static"
-    )
+    tokens = model.generate(**prompt.to("tpu"), max_new_tokens=16, do_sample=False)
     print(tokenizer.decode(tokens[0]))
     print(f"{torch_tpu.tpu.stats()['compiles']} programs compiled")
 

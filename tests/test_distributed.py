@@ -1,4 +1,4 @@
-"""torch.distributed, with ranks as threads, whose collectives run on the device, and under torchrun."""
+"""torch.distributed: on the device with ranks as threads, and through the host under torchrun."""
 
 import json
 import os
@@ -174,7 +174,7 @@ def test_one_process_estimates_its_share_of_a_slice(chips):
         with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
             found = torch_tpu.estimate(step)
         texts = [program.stablehlo for program in found.programs]
-        ops = [sum("stablehlo." + op in x for x in texts) for op in ("all_gather", "reduce_scatter")]
+        ops = [sum(f".{{op}}" in x for x in texts) for op in ("all_gather", "reduce_scatter")]
         print(json.dumps([ops, found.peak_bytes, any("1x{chips}xi64" in x for x in texts)]))
     """
     ops, peak, spans_the_slice = script_result(source)

@@ -9,8 +9,7 @@ std::optional<Family::Place> Family::place(const Outline& outline,
                                            const Circumstances& circumstances) {
   const std::vector<const Padding*>& arguments = circumstances.arguments;
   if (exact_sizes_.contains(outline.sizes())) return std::nullopt;
-  // Two sizes are often all there is: a short last batch, say.
-  if (buckets_.empty() && exact_sizes_.size() < (circumstances.sizes_are_changing ? 1 : 2)) {
+  if (buckets_.empty() && exact_sizes_.size() < circumstances.exact_sizes) {
     exact_sizes_.insert(outline.sizes());
     variation_ = variation_.with(outline.numbers());
     return std::nullopt;

@@ -24,7 +24,7 @@ class Family {
 
   struct Circumstances {
     std::vector<const Padding*> arguments;  // as for find_pins
-    bool sizes_are_changing = false;
+    size_t exact_sizes = 0;                 // how many to compile as they are, before any is padded
     bool runs_seldom = false;
   };
 

@@ -24,6 +24,13 @@ std::vector<const Padding*> costly_paddings(const Cut& cut) {
   return paddings;
 }
 
+// Two sizes are often all there is: a short last batch, say. Collectives cut a step into many small
+// programs, of which those for different layers differ only in sizes.
+size_t exact_sizes(bool sizes_are_changing) {
+  if (has_process_group()) return 8;
+  return sizes_are_changing ? 1 : 2;
+}
+
 // None if the rest is too little to be worth more programs.
 std::vector<size_t> cuts_around(const std::set<size_t>& nodes, size_t count) {
   constexpr size_t kFewestSpared = 4;
@@ -60,6 +67,11 @@ Fit fit_of(const Outline& outline, const bounds::Family::Place& place, const Low
 }
 
 }  // namespace
+
+std::atomic<bool>& has_process_group() {
+  static std::atomic<bool> flag = false;
+  return flag;
+}
 
 std::shared_ptr<Program> Buckets::sibling(const Cut& cut, const Digest& form) {
   const Variants* variants = siblings_.find(form);
@@ -121,7 +133,7 @@ Buckets::Verdict Buckets::place(const Cut& cut, const Digest& form, Lowered& low
   const auto place = family->sizes.place(
       outline,
       {.arguments = costly_paddings(cut),
-       .sizes_are_changing = *family->launches == 1 || exact_launches_in_a_row_ < kLongRun,
+       .exact_sizes = exact_sizes(*family->launches == 1 || exact_launches_in_a_row_ < kLongRun),
        .runs_seldom = cut.backward_end == 0 && std::ranges::none_of(cut.nodes, &Node::taped) &&
                       *family->launches < kOften});
   if (!place) return {};

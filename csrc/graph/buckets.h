@@ -6,6 +6,9 @@
 
 namespace torch_tpu::graph {
 
+/// Set once the process has made one.
+std::atomic<bool>& has_process_group();
+
 class Buckets {
  public:
   struct Verdict {

@@ -5,6 +5,7 @@
 
 #include "device/autograd.h"
 #include "distributed/backend.h"
+#include "graph/buckets.h"
 #include "graph/recorder.h"
 #include "graph/runtime.h"
 
@@ -23,6 +24,7 @@ void bind_groups(py::module_& m) {
   m.def("launch_pending", &graph::launch_pending, py::call_guard<py::gil_scoped_release>());
   m.def("make_backend", [](c10::intrusive_ptr<c10d::Backend> gloo, std::string name,
                            std::optional<hlo::Dims> devices) {
+    graph::has_process_group() = true;
     const int rank = gloo->getRank();
     const int size = gloo->getSize();
     const auto channel = std::make_shared<Channel>(std::move(gloo), std::move(name));

@@ -14,7 +14,7 @@ Tensors = Sequence[torch.Tensor]
 
 
 class _Traced:
-    """A function of arrays alone, for one signature, and its gradient for those that are `wanted`."""
+    """A function of arrays alone, for one signature, and its gradient for those `wanted`."""
 
     def __init__(
         self, name: str, function: Callable[..., Any], inputs: Tensors, wanted: Sequence[int]

@@ -126,6 +126,21 @@ def _compile_with_our_backend(compile_with_inductor: Function) -> Function:
     return compile_with_either
 
 
+def _default_to_a_backend_that_exists(register: Function) -> Function:
+    """A process group that names no backend takes Gloo for its default, even if it has only ours.
+
+    One that names several gets no default, once any outside backend is known.
+    """
+
+    def register_and_choose(group: Any, device: torch.device, kind: Any, *backend: Any) -> None:
+        register(group, device, kind, *backend)
+        only_ours = [each.type for each in group._device_types] == ["tpu"]
+        if only_ours or group._get_backend_name() == "undefined":
+            group._set_default_backend(kind)
+
+    return register_and_choose
+
+
 def install() -> None:
     wrapped: list[tuple[Any, str, Callable[[Function], Function]]] = [
         (torch._tensor_str, "_tensor_str", _print_from_the_host),
@@ -133,6 +148,7 @@ def install() -> None:
         (torch.autograd.profiler.profile, "_start_trace", _profiling.record_while_tracing),
         (torch.autograd.profiler.profile, "__exit__", _profiling.stop_recording),
         (torch.autograd.profiler.profile, "export_chrome_trace", _profiling.add_device_track),
+        (torch.distributed.ProcessGroup, "_register_backend", _default_to_a_backend_that_exists),
         (torch.autocast, "__init__", _default_to_bfloat16),
         (torch.UntypedStorage, "_write_file", _write_from_the_host),
         (torch.UntypedStorage, "_set_from_file", _read_on_the_host),

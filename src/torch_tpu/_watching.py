@@ -44,7 +44,7 @@ class Site:
 @dataclass(frozen=True, eq=False)
 class Watch:
     listener: Callable[[_C.Event, Site], None] | None = None
-    #: Whether programs name the sites of their ops, which makes them other programs to the disk cache.
+    #: Whether programs name the sites of their ops, which makes them new to the disk cache.
     in_programs: bool = False
     #: Called when a module that is inside no other has returned.
     after_model: Callable[[torch.nn.Module], None] | None = None

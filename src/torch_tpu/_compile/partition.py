@@ -1,4 +1,4 @@
-"""Parts a graph into runs of ops on the device, which are replayed, and the rest, which Python runs."""
+"""Parts a graph into runs of ops on the device, which are replayed, and the rest."""
 
 import itertools
 import operator

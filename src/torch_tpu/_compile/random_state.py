@@ -1,4 +1,4 @@
-"""How a checkpointed region draws the same numbers twice. PyTorch's ops know only its own devices."""
+"""How a checkpointed region draws the same numbers twice. PyTorch's ops know only its devices."""
 
 from collections.abc import Callable
 from typing import Any

@@ -138,7 +138,7 @@ def _emulated(text: str) -> Counter[tuple[str, str]]:
 
 
 def _needed_bytes(refusal: str) -> int | None:
-    found = re.search(r"(?:Used|requirement|allocate)\D*([\d.]+)([BKMGT])", refusal)
+    found = re.search(r"(?:Used|required|requirement|allocate)\D*([\d.]+)([BKMGT])", refusal)
     return int(float(found[1]) * 2 ** _UNITS[found[2]]) if found else None
 
 

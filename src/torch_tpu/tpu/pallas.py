@@ -10,7 +10,7 @@ def jax_op(name: str | Callable[..., Any], function: Callable[..., Any] | None =
     """Gives a function of tpu tensors whose StableHLO joins the program, with gradients from JAX.
 
     Use it as `jax_op(function)`, `jax_op(name, function)`, `@jax_op` or `@jax_op(name)`. Arguments
-    that are not tensors must be hashable, and the function is traced again for each of their values.
+    that are not tensors must be hashable, and the function is traced for each of their values.
     """
     from torch_tpu import _jax_op
 

@@ -79,7 +79,7 @@ def _our_figures(row: Price, folder: Path) -> dict[str, Any]:
     tpu = torch.tpu  # type: ignore[attr-defined]
     step = partial(runner.step, 0)
     with tpu.precision(tpu.Precision.DEFAULT) if row.runner == OURS else nullcontext():
-        texts = [text for text, _, _ in record(step, row.chip)[0]]
+        texts = [text for text, *_ in record(step, row.chip)[0]]
         for index, text in enumerate(texts):
             (
                 folder / f"{row.workload}-{row.dtype}-{row.runner}-{row.chip}-{index}.mlir"

@@ -65,6 +65,7 @@ def test_models_match_eager_in_one_launch_and_a_few_nodes(name):
         assert_matches(output, eager.eval()(inputs), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.full
 def test_a_second_run_of_a_script_compiles_nothing(tmp_path):
     source = """
         torch.manual_seed(0)

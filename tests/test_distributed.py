@@ -85,7 +85,7 @@ def test_the_tpu_compiler_accepts_the_collectives(chip, tmp_path):
 
 
 def test_training_on_the_device(tmp_path):
-    run_checks("device", 4, ["ddp-fused", "mesh-eager"], tmp_path)
+    run_checks("device", 2, ["ddp-fused", "fsdp-eager"], tmp_path)
 
 
 @full

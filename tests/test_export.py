@@ -42,7 +42,9 @@ def gpt2(pretrained):
 @pytest.mark.parametrize(
     ("make", "example", "options"),
     [
-        (models.ResNet18, lambda: torch.randn(2, 3, 32, 32), {}),
+        pytest.param(
+            models.ResNet18, lambda: torch.randn(2, 3, 32, 32), {}, marks=pytest.mark.full
+        ),
         (lambda: gpt2(False), lambda: torch.randint(100, (2, 9)), {"use_cache": False}),
         pytest.param(
             lambda: gpt2(True),

@@ -113,7 +113,8 @@ def fine_tune(model, device, steps):
     return [loss.item() for loss in losses]
 
 
-@pytest.mark.parametrize(("layers", "width"), [(1, 32), pytest.param(4, 256, marks=full)])
+@full
+@pytest.mark.parametrize(("layers", "width"), [(1, 32), (4, 256)])
 def test_fine_tuning_on_ragged_batches(layers, width):
     model = bert(num_hidden_layers=layers, hidden_size=width, intermediate_size=4 * width)
     assert_matches(fine_tune(model, DEVICE, 200), fine_tune(model, "cpu", 200), rtol=1e-3, atol=0)

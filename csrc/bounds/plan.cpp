@@ -13,7 +13,8 @@ using hlo::Value;
 
 // Divides the last factor, which is fixed.
 void divide(Layout& layout, int64_t divisor) {
-  if ((layout.back().size /= divisor) == 1) layout.pop_back();
+  layout.back().size /= divisor;
+  if (layout.back().size == 1) layout.pop_back();
 }
 
 }  // namespace

@@ -139,18 +139,20 @@ std::vector<size_t> prepare(Lock& lock, const Cut& cut, const Device& device, Pr
   const Simulation* simulation = Simulation::current();
   const std::shared_ptr<Program> outdated = programs().find(cut);
   const bool may_pad = simulation == nullptr && !cut.peers &&
-                       !(outdated && outdated->fit->settled) &&
+                       !(outdated && outdated->fit && outdated->fit->settled) &&
                        caches().too_large_to_pad.find(digest) == nullptr;
   const ops::Target& target =
       simulation == nullptr ? Runtime::get().target() : simulation->target();
-  std::optional<Lowered> lowered;
+  std::unique_ptr<Lowered> lowered;
   std::shared_ptr<Program> program;
   if (const auto sibling = simulation == nullptr ? caches().buckets.sibling(cut, form) : nullptr) {
-    program = std::make_shared<Program>(cut, lowered.emplace(cut, sibling->outputs, target));
+    lowered = std::make_unique<Lowered>(cut, sibling->outputs, target);
+    program = std::make_shared<Program>(cut, *lowered);
     program->regretted = sibling->regretted;
   }
   if (!program || !program->serves(cut)) {
-    program = std::make_shared<Program>(cut, lowered.emplace(cut, cut.outputs, target));
+    lowered = std::make_unique<Lowered>(cut, cut.outputs, target);
+    program = std::make_shared<Program>(cut, *lowered);
   }
 
   Buckets::Verdict verdict;

@@ -70,10 +70,10 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _show(report: Report, args: argparse.Namespace) -> None:
-    print(report)
     for path, render in ((args.html, report.html), (args.json, report.json)):
         if path is not None:
             path.write_text(render(), encoding="utf-8")
+    print(report)
 
 
 def main() -> int:

@@ -33,7 +33,7 @@ def _guard(module: ModuleType) -> None:
 
 
 class _OnImport(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         if name != _MODULE:
             return None
         sys.meta_path.remove(self)

@@ -109,7 +109,7 @@ def _state(program: torch.export.ExportedProgram) -> dict[int, tuple[str, torch.
 def _moved(module: torch.fx.GraphModule, device: torch.device) -> torch.fx.GraphModule:
     """A copy whose ops name no other device, and do not check for the old one."""
     module = copy.deepcopy(module)
-    for each in module.modules():
+    for each in (x for x in module.modules() if isinstance(x, torch.fx.GraphModule)):
         for node in list(each.graph.nodes):
             if node.target is torch.ops.aten._assert_tensor_metadata.default:
                 each.graph.erase_node(node)

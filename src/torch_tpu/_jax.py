@@ -14,7 +14,7 @@ except ImportError as error:
 from jax.experimental.pallas import tpu as pallas_tpu
 
 # Tracing may compute a constant, for which JAX would otherwise open the chip and lock us out.
-if not jax.config.jax_platforms:
+if not jax.config.values["jax_platforms"]:
     jax.config.update("jax_platforms", "cpu")
 
 Flat = Callable[..., Sequence[Any]]

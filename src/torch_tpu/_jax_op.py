@@ -28,6 +28,7 @@ class _Traced:
             jax.ShapeDtypeStruct(tuple(map(int, x.shape)), dtype)
             for x, dtype in zip(inputs, dtypes, strict=True)
         ]
+        self.structure: Any = None  # of the outputs
         self._pullbacks: dict[bool, Any] = {}
         self.forward, self._results = _jax.register(
             name, lambda interpret: functools.partial(self._forward, interpret), types, self._wide

@@ -29,7 +29,8 @@ def _primitive(archive: Archive) -> Primitive:
 
     def lower(context: Any, *inputs: Any) -> list[Any]:
         module = ir.Module.parse(archive.stablehlo)
-        signature = ir.SymbolTable(module.operation)["main"].type
+        main: Any = ir.SymbolTable(module.operation)["main"]
+        signature = main.type
         name = mlir.merge_mlir_modules(
             context.module_context.module,
             "torch_tpu_exported",

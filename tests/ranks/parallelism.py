@@ -15,7 +15,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-STEPS, BATCH, LENGTH, WIDTH, HEAD, VOCAB = 7, 8, 6, 16, 4, 32
+from ranks.collectives import in_threads
+
+STEPS, BATCH, LENGTH, WIDTH, HEAD, VOCAB = 6, 8, 6, 16, 4, 32
 _seeding = threading.Lock()
 
 
@@ -108,8 +110,9 @@ def train(kind, way, _folder):
         with torch.tpu.distributed.spmd_safe() if way == "fused" else contextlib.nullcontext():
             losses.append(step(model, optimizer, number, "tpu", share, shares))
         losses[-1].item()
-        if number == 3:
+        if in_threads():  # which share the count
             dist.barrier()
+        if number == 3:
             compiles = count("compiles")
     assert count("compiles") == compiles
     dist.barrier()

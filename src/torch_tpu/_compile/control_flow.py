@@ -26,6 +26,7 @@ def serves(node: Node) -> bool:
         for body in bodies
         if isinstance(body, GraphModule)
         for each in body.modules()
+        if isinstance(each, GraphModule)
         for inner in each.graph.nodes
     }
     return namespaces <= {"aten", "prims", "torch_tpu", "higher_order"} and all(

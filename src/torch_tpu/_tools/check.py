@@ -51,7 +51,7 @@ def _reference(op: Any, args: Any, kwargs: Any) -> Any:
     if op is torch.ops.aten._scaled_dot_product_fused_attention_overrideable.default:
         if args[4:5] not in ((), (0,)):
             return None
-        attend = torch.nn.functional.scaled_dot_product_attention
+        attend: Any = torch.nn.functional.scaled_dot_product_attention
         return attend(*args[:6], scale=kwargs.get("scale"), enable_gqa=True)
     if torch.Tag.nondeterministic_seeded in op.tags or _NOT_COMPARED.search(op.name()):
         return None

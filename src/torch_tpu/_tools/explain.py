@@ -5,7 +5,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
@@ -142,7 +142,7 @@ class Explanation(Report):
         for read in self._reads.values():
             if read.times >= max(_FEWEST_READS, 1.5 * steps) and read.line not in fallbacks:
                 what = f"the host waits for the device {read.times} times in {steps} step(s)"
-                found.append(Finding(**asdict(read) | {"what": what}))
+                found.append(replace(read, what=what))
         return sorted(found, key=lambda each: -each.seconds)
 
     def summary(self) -> str:

@@ -15,7 +15,7 @@ h2 { font-size: 1.1em; margin: 1.8em 0 .4em }
 table { border-collapse: collapse; width: 100% }
 th { color: #5b6675; font-weight: 500; text-align: left }
 th, td { border-bottom: 1px solid #e3e7ec; padding: .4em .8em .4em 0; vertical-align: top;
-         overflow-wrap: anywhere }
+         overflow-wrap: break-word }
 td:first-child, .number, th { white-space: nowrap }
 .chart { width: 10em; min-width: 10em }
 .chart div { background: #2f6fde; border-radius: 2px; height: .9em; margin-top: .3em }

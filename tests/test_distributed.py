@@ -207,22 +207,23 @@ def test_trainer_and_accelerate_train_as_one_job(tmp_path):
             assert torch.equal(*both)
 
         torch.manual_seed(dist.get_rank())
-        config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9)
-        model = transformers.GPT2LMHeadModel(config)
-        data = [dict(input_ids=x, labels=x) for x in torch.randint(9, (16, 5))]
-        arguments = transformers.TrainingArguments(
-            "{tmp_path}", per_device_train_batch_size=2, num_train_epochs=1, save_strategy="no"
-        )
-        assert transformers.Trainer(model, arguments, train_dataset=data).train().global_step == 4
-        assert_one_model(model)
-
-        accelerator, layer = accelerate.Accelerator(), torch.nn.Linear(3, 1)
+        accelerator, layer = accelerate.Accelerator(cpu=True), torch.nn.Linear(3, 1)
         layer, optimizer = accelerator.prepare(layer, torch.optim.SGD(layer.parameters(), 1))
         accelerator.backward(layer(torch.randn(3).to(accelerator.device)).sum())
         optimizer.step()
         assert_one_model(layer)
+
+        config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9)
+        model = transformers.GPT2LMHeadModel(config)
+        data = [dict(input_ids=x, labels=x) for x in torch.randint(9, (16, 5))]
+        arguments = transformers.TrainingArguments(
+            "{tmp_path}", per_device_train_batch_size=2, num_train_epochs=1, save_strategy="no",
+            use_cpu=True,
+        )
+        assert transformers.Trainer(model, arguments, train_dataset=data).train().global_step == 4
+        assert_one_model(model)
     """
-    settings = {"ACCELERATE_USE_CPU": "true", "ACCELERATE_TORCH_DEVICE": "tpu"}
+    settings = {"ACCELERATE_TORCH_DEVICE": "tpu"}
     finish_script(torchrun(2, script(tmp_path, source), **settings))
 
 

@@ -15,9 +15,9 @@ from typing import Any
 _MODULE = "accelerate.state"
 _MESSAGE = """\
 Accelerate has no distributed mode for the tpu device, so each of this job's ranks would train a \
-copy of its own. To train as one job, set ACCELERATE_USE_CPU=true and ACCELERATE_TORCH_DEVICE=tpu, \
-and call torch.distributed.init_process_group("tpu_dist") before making the Accelerator or the \
-TrainingArguments."""
+copy of its own. To train as one job, set ACCELERATE_TORCH_DEVICE=tpu, call \
+torch.distributed.init_process_group("tpu_dist"), and then make Accelerator(cpu=True) or \
+TrainingArguments(use_cpu=True). The model still goes to the tpu device."""
 
 
 def _guard(module: ModuleType) -> None:

@@ -221,7 +221,7 @@ def test_the_flops_of_a_transformer_step():
 def test_a_llama_of_eight_billion_parameters_is_estimated_without_its_memory(tmp_path):
     source = """
         import atexit, resource, torch, transformers
-        atexit.register(lambda: print("resident", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        atexit.register(lambda: print("RSS", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
         config = transformers.LlamaConfig(
             vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32,
             num_attention_heads=32, num_key_value_heads=8, use_cache=False,
@@ -243,7 +243,7 @@ def test_a_llama_of_eight_billion_parameters_is_estimated_without_its_memory(tmp
     assert state < small["memory_bytes"] + small["excess_bytes"] < 2 * state
     assert state < large["peak_bytes"] < 2 * state
     assert large["flops"] == pytest.approx(6 * 7.5e9 * 256, rel=0.1)
-    assert int(text.partition("resident ")[2].split()[0]) << 10 < 12e9
+    assert int(text.partition("RSS ")[2].split()[0]) << 10 < 12e9
 
 
 def test_doctor_and_the_cache(tmp_path, monkeypatch):

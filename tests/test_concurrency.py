@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -169,3 +171,45 @@ def test_ctrl_c_ends_a_wait_and_the_process(wait):
         process.kill()
     assert process.returncode == -signal.SIGINT, stderr
     assert stderr.endswith("KeyboardInterrupt\n")
+
+
+def read_fails(tensor):
+    try:
+        tensor.cpu()
+    except IndexError:
+        return True
+    return False
+
+
+def test_a_bad_index_is_raised_only_in_its_own_thread():
+    table = torch.arange(4.0).to(DEVICE)
+
+    def failures(index):
+        return sum(read_fails(table[torch.tensor([index]).to(DEVICE)]) for _ in range(200))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(failures, [1, 99])) == [0, 200]
+
+
+@pytest.mark.parametrize("use", [lambda x: x, lambda x: x + 1])
+def test_a_bad_index_also_reaches_a_thread_that_uses_its_result(use):
+    table = torch.arange(4.0).to(DEVICE)
+    with ThreadPoolExecutor(1) as pool:
+        bad = pool.submit(lambda: table[torch.tensor([9])]).result()
+        torch.tpu.synchronize()
+        assert not read_fails(table + 1)
+        assert read_fails(use(bad))
+        assert pool.submit(read_fails, table).result()
+        assert not pool.submit(read_fails, table).result()
+
+
+def test_the_bad_index_of_a_thread_that_has_ended_is_raised_by_synchronize():
+    table = torch.arange(4.0).to(DEVICE)
+    thread = threading.Thread(target=lambda: table[torch.tensor([9])])
+    thread.start()
+    thread.join()
+    while os.path.exists(f"/proc/self/task/{thread.native_id}"):  # Python's join is a little early
+        time.sleep(0.001)
+    assert not read_fails(table + 1)
+    with pytest.raises(IndexError):
+        torch.tpu.synchronize()

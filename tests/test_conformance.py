@@ -62,6 +62,15 @@ def test_some_samples_with_bounded_sizes(name, worker):
     assert (outcome["failures"], set(outcome["trials"])) == ({}, {"forward", "backward"})
 
 
+@pytest.mark.parametrize("stage", ["constants", "traced"])
+@pytest.mark.parametrize("name", ["clamp", "div.floor_rounding", "nn.functional.conv1d", "sign"])
+def test_some_samples_as_constants_and_traced(name, stage, worker):
+    case = Case("op", name, "float32")
+    outcome = worker.run(case, options_for(stage, case, 2))
+    assert outcome["failures"] == {}
+    assert outcome["trials"]["traced" if stage == "traced" else "forward"] > 0
+
+
 def test_the_lists_name_what_exists():
     for failure in FAILURES:
         for name in failure.names.split():

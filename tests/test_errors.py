@@ -99,8 +99,26 @@ def test_a_bad_index_many_steps_before_a_read_is_not_lost():
 
 
 def test_a_bad_index_is_reported_at_exit():
-    stderr = run_script("torch.ones(3).to('tpu')[torch.tensor([3])]").stderr
-    assert stderr.count("BoundsError") == 1
+    for ending, status in [("", 1), ("raise SystemExit(3)", 3)]:
+        process = start_script(f"torch.ones(3).to('tpu')[torch.tensor([3])]\nprint(7)\n{ending}")
+        stdout, stderr = process.communicate(timeout=300)
+        assert (stdout, stderr.count("BoundsError"), process.returncode) == ("7\n", 1, status)
+
+
+def test_a_refusal_costs_no_host_memory():
+    run_script(
+        """
+        import pytest, resource
+        torch.ones(1, device="tpu").item()
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        x = torch.empty(1 << 14, 1 << 15, dtype=torch.int32, device="tpu")
+        with pytest.raises(NotImplementedError, match="not implemented for 'Int'"):
+            x.softmax(1)
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.randn(1 << 38, device="tpu")
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 200_000
+        """
+    )
 
 
 def test_integer_division_by_zero():

@@ -187,3 +187,38 @@ def test_a_newer_foreign_or_damaged_file(change, message, tmp_path):
     )
     with pytest.raises(FormatError, match=message):
         torch_tpu.load(tmp_path / "model")
+
+
+def test_a_damaged_weight(tmp_path):
+    torch_tpu.export(torch.nn.Linear(4, 2), (torch.ones(1, 4),)).save(tmp_path / "model")
+    whole = (tmp_path / "model").read_bytes()
+    for place in range(len(whole) - 40, len(whole)):
+        (tmp_path / "model").write_bytes(
+            whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]
+        )
+        with pytest.raises(FormatError, match="weights do not match their checksums"):
+            torch_tpu.load(tmp_path / "model")
+
+
+MISFITS = [
+    np.transpose,
+    lambda x: x.view("int32"),
+    lambda x: x.astype("float64"),
+    lambda x: x[:, :1],
+]
+
+
+@pytest.mark.parametrize("change", MISFITS)
+def test_weights_that_do_not_fit_the_program(change, tmp_path):
+    """They are replaced in a file that has no checksums for them, and before a save."""
+    with safetensors.safe_open(VERSION_1, "numpy") as file:
+        metadata = file.metadata()
+    weights = safetensors.numpy.load_file(VERSION_1)
+    changed = {name: change(x).copy() if x.ndim == 2 else x for name, x in weights.items()}
+    safetensors.numpy.save_file(changed, tmp_path / "replaced", metadata)
+    loaded = torch_tpu.load(VERSION_1)
+    loaded.weights.update(changed)
+    loaded.save(tmp_path / "saved")
+    for name in ("replaced", "saved"):
+        with pytest.raises(FormatError, match="does not fit its program"):
+            torch_tpu.load(tmp_path / name)

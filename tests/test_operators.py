@@ -446,3 +446,29 @@ def test_double_products_as_sums_and_on_the_matrix_unit(dtype, size):
     assert_like_cpu(lambda device: a.to(device) @ b.to(device))
     a, b = a.to(DEVICE), b.to(DEVICE)
     assert ("dot_general" in program_text(lambda: a @ b)) == (size == 130)
+
+
+def test_bernoulli_into_another_dtype():
+    odds = torch.tensor([1, 0, 1], dtype=torch.float64).to(DEVICE)
+    for dtype in (torch.float32, torch.int64, torch.bool):
+        out = torch.bernoulli(odds, out=torch.empty(0, dtype=dtype, device=DEVICE))
+        assert (out.dtype, out.tolist()) == (dtype, [1, 0, 1])
+
+
+def test_a_mask_of_bytes_warns():
+    x, mask = torch.arange(3.0).to(DEVICE), torch.tensor([1, 0, 1], dtype=torch.uint8).to(DEVICE)
+    with pytest.warns(UserWarning, match="uint8 is now deprecated"):
+        assert x[mask].tolist() == [0, 2]
+
+
+def test_new_memory_is_filled_under_deterministic_algorithms():
+    def program(device):
+        made = [torch.empty(2, dtype=dtype, device=device) for dtype in (torch.half, torch.int32)]
+        grown = torch.ones(2, device=device).resize_(4)
+        return made, grown, torch.empty_strided((2, 2), (1, 2), device=device), grown.sum(0)
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_like_cpu(program)
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -62,6 +62,21 @@ def test_a_block_around_backward_alone():
     assert set(found[4:]) == {"DEFAULT"}
 
 
+@pytest.mark.parametrize("outer", [None, Precision.HIGH])
+def test_a_block_leaves_the_gradient_of_an_earlier_op_alone(outer):
+    x, weight = torch.randn(2, 2).to(DEVICE), torch.randn(2, 2).to(DEVICE).requires_grad_()
+
+    def step():
+        with torch.tpu.precision(outer) if outer else contextlib.nullcontext():
+            y = x @ weight
+        with torch.tpu.precision(Precision.DEFAULT):
+            target = x @ x
+        return torch.autograd.grad((y - target).square().sum(), weight)
+
+    own = (outer or Precision.HIGHEST).name
+    assert precisions(step) == [own, "DEFAULT", own]
+
+
 def test_blocks_nest_and_end():
     x = torch.randn(2, 2).to(DEVICE)
 

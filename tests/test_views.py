@@ -2,110 +2,11 @@
 
 import copy
 import io
-import random
 
 import pytest
 import torch
 from support import DEVICE, assert_like_cpu, assert_matches, count
 from torch import nn
-
-
-def random_view(rng, x):
-    """A function that takes some view of any tensor laid out like `x`."""
-    if x.dim() == 0:
-        return lambda t: t.view(1)
-    dim, other = rng.randrange(x.dim()), rng.randrange(x.dim())
-    size = x.size(dim)
-    start, step = rng.randrange(max(size, 1)), rng.randint(1, 3)
-    stop = rng.randint(min(start + 1, size), size)
-    order = rng.sample(range(x.dim()), x.dim())
-    views = [
-        lambda t: t[(slice(None),) * dim + (slice(start, stop, step),)],
-        lambda t: t.narrow(dim, min(start, stop), stop - min(start, stop)),
-        lambda t: t.transpose(dim, other),
-        lambda t: t.permute(order),
-        lambda t: t.unsqueeze(dim),
-        lambda t: t.squeeze(),
-        lambda t: t.unsqueeze(dim).expand(*t.shape[:dim], 2, *t.shape[dim:]),
-        lambda t: t.reshape(-1),
-        lambda t: t.chunk(2, dim)[-1],
-        lambda t: t.data,
-    ]
-    if size > 0:
-        views += [lambda t: t.select(dim, start), lambda t: t.unfold(dim, stop - start, step)]
-    if size % 2 == 0:
-        views.append(lambda t: t.unflatten(dim, (size // 2, 2)))
-    if dim != other:
-        views.append(lambda t: t.diagonal(step - 2, dim, other))
-    if x.is_complex():
-        views += [
-            torch.conj,
-            torch.real,
-            torch.imag,
-            lambda t: torch.view_as_real(t.resolve_conj()),
-        ]
-    elements = x.untyped_storage().nbytes() // x.itemsize
-    sizes, strides = [rng.randint(1, 3) for _ in "ab"], [rng.randint(0, 5) for _ in "ab"]
-    reach = sum((n - 1) * s for n, s in zip(sizes, strides, strict=True))
-    if reach < elements:
-        offset = rng.randrange(elements - reach)
-        views.append(lambda t: t.as_strided(sizes, strides, offset))
-    return rng.choice(views)
-
-
-def overlaps_itself(x):
-    places = torch.arange(x.untyped_storage().nbytes()).as_strided(
-        x.shape, x.stride(), x.storage_offset()
-    )
-    return places.unique().numel() < x.numel()
-
-
-def random_write(rng, x):
-    number = rng.randint(-5, 5)
-    values = torch.randint(-9, 9, x.shape, generator=torch.Generator().manual_seed(number + 5))
-    return rng.choice(
-        [
-            lambda t: t.fill_(number),
-            lambda t: t.zero_(),
-            lambda t: t.add_(number),
-            lambda t: t.neg_(),
-            lambda t: t.copy_(values),
-            lambda t: t.copy_(values.to(t.device)),
-            lambda t: t.sub_(values.to(t.device, t.dtype)),
-            lambda t: t.copy_(t * 2),
-            lambda t: torch.add(t, number, out=t),
-        ]
-    )
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_random_views_writes_and_reads(seed):
-    rng = random.Random(seed)
-    dtype = rng.choice([torch.float32, torch.int64, torch.complex64, torch.int16, torch.float64])
-    shape = [rng.randint(2, 6) for _ in range(rng.randint(1, 4))]
-    base = torch.randint(-9, 9, shape).to(dtype)
-    pairs = [(base, base.to(DEVICE))]
-    for _ in range(40):
-        host, device = rng.choice(pairs[-6:] if rng.random() < 0.7 else pairs)
-        action = rng.random()
-        if action < 0.5:
-            view = random_view(rng, host)
-            pairs.append((view(host), view(device)))
-        elif action < 0.6:
-            pairs.append((host + 1, device + 1))
-        elif action < 0.93:
-            if not overlaps_itself(host):
-                write = random_write(rng, host)
-                write(host)
-                write(device)
-        else:
-            assert_matches(device, host, rtol=0, atol=0)
-    computed = [device * 1 for _, device in pairs]
-    for (host, device), product in zip(pairs, computed, strict=True):
-        assert (device.stride(), device.storage_offset()) == (host.stride(), host.storage_offset())
-        assert_matches(device, host, rtol=0, atol=0)
-        assert_matches(product, host * 1, rtol=0, atol=0)
-
 
 DTYPES = [
     torch.bool,

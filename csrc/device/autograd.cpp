@@ -20,6 +20,8 @@ using hlo::Precision;
 
 std::array<const void*, 3> precision_objects{};
 
+thread_local uint64_t first_node_of_block = 0;
+
 const void* spmd_object = nullptr;
 thread_local bool spmd_suspended = false;
 
@@ -77,6 +79,8 @@ void set_precision_objects(const std::array<const void*, 3>& objects) {
   precision_objects = objects;
 }
 
+void note_precision_change() { first_node_of_block = at::sequence_number::peek(); }
+
 std::optional<Precision> scoped_precision() {
   static std::mutex mutex;
   static auto& of_node = *new Memo<Precision>(1 << 17);
@@ -88,7 +92,9 @@ std::optional<Precision> scoped_precision() {
   pjrt::Plugin::refuse_forked_child();  // where the lock may belong to a thread that is gone
   const std::scoped_lock lock(mutex);
   if (in_context && taping) {
-    of_node.insert(node_being_made(), *in_context);
+    // An op that needs no gradient makes no node, and the last one may be from before the block.
+    if (at::sequence_number::peek() > first_node_of_block)
+      of_node.insert(node_being_made(), *in_context);
     return in_context;
   }
   const Precision* forward = of_node.find(key_of_node(*node));

@@ -19,6 +19,9 @@ inline constexpr const char* kPrecisionKey = "torch_tpu.precision";
 /// The Python objects that stand for each hlo::Precision there. They are only compared.
 void set_precision_objects(const std::array<const void*, 3>& objects);
 
+/// Call it where a block begins or ends: the ops before it keep their precision.
+void note_precision_change();
+
 /// The precision chosen with `torch.tpu.precision`. A gradient has that of its forward op.
 std::optional<hlo::Precision> scoped_precision();
 

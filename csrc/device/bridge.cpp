@@ -7,6 +7,7 @@
 #include <array>
 
 #include "device/memory.h"
+#include "graph/undone_steps.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -34,6 +35,7 @@ constexpr std::array kScalarTypes{at::kBool,
                                   at::kFloat8_e8m0fnu};
 
 void (*throw_bounds)(const std::string&) = nullptr;
+void (*undo_listener)() = nullptr;
 
 }  // namespace
 
@@ -115,7 +117,10 @@ at::Tensor Layout::allocate(c10::DeviceIndex device) const {
 
 void set_bounds_thrower(void (*thrower)(const std::string&)) { throw_bounds = thrower; }
 
+void set_undo_listener(void (*listener)()) { undo_listener = listener; }
+
 void raise(const Error& error) {
+  if (graph::any_undone()) undo_listener();
   if (error.kind() == Error::Kind::Bounds) throw_bounds(error.what());
   switch (error.kind()) {
     case Error::Kind::LinAlg:

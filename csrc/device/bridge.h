@@ -42,6 +42,9 @@ struct Layout {
 /// c10 has no exception for Error::Kind::Bounds, so the bindings supply what throws one.
 void set_bounds_thrower(void (*thrower)(const std::string& message));
 
+/// Sets what tells optimizers of their undone steps, before the error that undid them is raised.
+void set_undo_listener(void (*listener)());
+
 [[noreturn]] void raise(const Error& error);
 
 /// Runs `body`, and throws what it does as PyTorch's exception of the same kind.

@@ -25,7 +25,11 @@ Binding::Binding(c10::OperatorHandle handle, const ops::Lowering& lowering)
       lowering(lowering),
       structured(
           op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) &&
-          !op.schema().is_mutable()) {
+          !op.schema().is_mutable()),
+      has_in_place_form(c10::Dispatcher::singleton()
+                            .findSchema({op.schema().name() + '_', op.schema().overload_name()})
+                            .has_value()),
+      is_convolution(op.schema().name() == "aten::convolution") {
   std::vector<int> positions;
   for (int i = 0; i < std::ssize(lowering.params); ++i) {
     const Param param = lowering.params[i];

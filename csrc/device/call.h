@@ -31,6 +31,8 @@ struct Binding {
   int dtype = -1;  // the same, of a dtype that defaults to that of the tensor written
   bool takes_indices = false;
   bool structured;
+  bool has_in_place_form;
+  bool is_convolution;
 };
 
 class Call {

@@ -46,6 +46,11 @@ Tensor in_same_format(const Tensor& self, int64_t factor) {
 
 Tensor& conjugate_in_place(Tensor& self) { return self.copy_(self.conj_physical()); }
 
+Tensor& bernoulli_out(const Tensor& odds, std::optional<at::Generator> generator, Tensor& out) {
+  out.resize_(odds.sizes()).bernoulli_(odds, std::move(generator));
+  return out;
+}
+
 // torch.nn.functional.scaled_mm. The type of its lists changed in torch 2.14.
 using Scales = c10::guts::typelist::element_t<
     2, c10::guts::function_traits<at::_ops::_scaled_mm_v2::schema>::parameter_types>;
@@ -70,6 +75,7 @@ void register_derived_kernels(torch::Library& aten) {
   aten.impl("pixel_shuffle", TORCH_FN(in_same_format<at::native::math_pixel_shuffle>));
   aten.impl("pixel_unshuffle", TORCH_FN(in_same_format<at::native::math_pixel_unshuffle>));
   aten.impl("conj_physical_", TORCH_FN(conjugate_in_place));
+  aten.impl("bernoulli.out", TORCH_FN(bernoulli_out));
   aten.impl("_scaled_mm_v2", TORCH_FN(scaled_mm));
   for (const char* name :
        {"_scaled_mm_v2.out", "_addmm_activation.out", "adaptive_avg_pool2d.out",

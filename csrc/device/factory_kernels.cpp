@@ -108,6 +108,7 @@ void register_factory_kernels(torch::Library& aten, torch::Library& own) {
   aten.impl("arange.start_out", TORCH_FN(arange));
   aten.impl("range.out", TORCH_FN(closed_range));
   aten.impl("randperm.generator_out", TORCH_FN(randperm));
+  own.def("constant_(Tensor(a!) self, str digits) -> Tensor(a!)");
   own.def("eye_(Tensor(a!) self) -> Tensor(a!)");
   own.def("linspace_(Tensor(a!) self, Tensor start, Tensor end, float? base) -> Tensor(a!)");
   own.def("check(Tensor holds, str message) -> Tensor");

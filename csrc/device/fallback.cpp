@@ -2,18 +2,22 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/native/CPUFallback.h>
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/from_blob.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
+#include <new>
 #include <set>
 
+#include "device/aliased_fallback.h"
 #include "device/bridge.h"
 #include "device/context.h"
 #include "device/generator.h"
 #include "device/signature.h"
 #include "graph/capture.h"
 #include "graph/events.h"
+#include "graph/recorder.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -56,6 +60,15 @@ void lend_generator(const c10::FunctionSchema& schema, std::span<c10::IValue> ar
   }
 }
 
+// Large ones are pages that the system has yet to provide, and a kernel that refuses its arguments
+// touches none of them.
+at::Tensor untouched_zeros(const at::Tensor& like) {
+  // NOLINTNEXTLINE(*-no-malloc): nothing else gives zeros without writing them
+  void* zeros = std::calloc(std::max<size_t>(like.numel(), 1), like.itemsize());
+  if (zeros == nullptr) throw std::bad_alloc();
+  return at::from_blob(zeros, like.sizes(), &std::free, at::TensorOptions(like.dtype()));
+}
+
 c10::IValue stand_in(const c10::IValue& value) {
   if (value.isList()) {
     c10::impl::GenericList items = value.toList().copy();
@@ -64,7 +77,8 @@ c10::IValue stand_in(const c10::IValue& value) {
   }
   if (!value.isTensor() || !value.toTensor().defined() || !on_device(value.toTensor()))
     return value;
-  return at::zeros(value.toTensor().sizes(), value.toTensor().scalar_type());
+  graph::check_fits(view_of(value.toTensor()));
+  return untouched_zeros(value.toTensor());
 }
 
 bool cpu_has_kernel(const c10::OperatorHandle& op) {
@@ -96,16 +110,20 @@ void run_declined(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack
   }
   const graph::Delivery delivery("fallback", name);
   lend_generator(op.schema(), std::span(*stack).last(op.schema().arguments().size()));
-  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+  if (!run_aliased_on_cpu(op, *stack)) at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
 }
 
 bool cpu_accepts(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
   if (!cpu_has_kernel(op)) return false;
   torch::jit::Stack stack;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    // A generator of its own leaves the CPU's random state alone.
-    stack.push_back(is_generator(op.schema().arguments()[i]) ? at::detail::createCPUGenerator()
-                                                             : stand_in(arguments[i]));
+  try {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      // A generator of its own leaves the CPU's random state alone.
+      stack.push_back(is_generator(op.schema().arguments()[i]) ? at::detail::createCPUGenerator()
+                                                               : stand_in(arguments[i]));
+    }
+  } catch (const std::bad_alloc&) {
+    return false;
   }
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
   return true;

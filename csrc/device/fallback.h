@@ -20,7 +20,7 @@ void run_declined(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack
                   const std::string& reason);
 
 /// Calls the CPU's kernel on zeros of the arguments' types, and lets its error through. False if
-/// the CPU has no kernel to ask.
+/// the CPU has no kernel to ask, or the host no room for them.
 bool cpu_accepts(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
 
 void forbid_fallback(bool forbidden);

@@ -3,12 +3,12 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
 
-#include <array>
-
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/indices.h"
+#include "device/overlap.h"
 #include "device/signature.h"
+#include "device/tracing.h"
 #include "graph/recorder.h"
 
 namespace torch_tpu::device {
@@ -34,25 +34,13 @@ void add_key(Call& call, const Binding& binding, Arguments arguments) {
   std::ranges::copy(key, call.scalars.end() - key.size());
 }
 
-// The ops whose out= the CPU keeps apart from all their inputs.
-bool reads_anywhere(const std::string& name) {
-  constexpr std::array kNames{"aten::cat", "aten::gather", "aten::index_select", "aten::take"};
-  return std::ranges::find(kNames, name) != kNames.end();
-}
-
-// An output may be one of the inputs, unless they must be `apart`, and never only part of one.
-void check_overlap(const at::Tensor& output, Arguments arguments, bool apart) {
-  for (const c10::IValue& value : arguments) {
-    if (value.isTensorList()) check_overlap(output, value.toListRef(), apart);
-    if (!value.isTensor() || !value.toTensor().defined() || !value.toTensor().is_alias_of(output)) {
-      continue;
-    }
-    at::assert_no_partial_overlap(output, value.toTensor());
-    if (apart) at::assert_no_overlap(output, value.toTensor());
-  }
-}
-
 }  // namespace
+
+Kernel::Kernel(std::shared_ptr<const Binding> binding, c10::OperatorHandle op, Form form)
+    : binding_(std::move(binding)),
+      op_(std::move(op)),
+      form_(form),
+      apart_(writes_apart(op_.schema())) {}
 
 void Kernel::prepare_output(const at::Tensor& output, const Layout& layout,
                             Arguments arguments) const {
@@ -80,8 +68,11 @@ void Kernel::prepare_output(const at::Tensor& output, const Layout& layout,
     at::native::resize_output(output, layout.sizes);
     output.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes, layout.strides);
   }
-  if (!fills)
-    check_overlap(output, arguments, form_ == Form::Out && reads_anywhere(op_.schema().name()));
+  if (fills) return;
+  // The first argument is what an op in place updates, and what a scatter's out= may be.
+  const bool updates = form_ == Form::InPlace || binding_->has_in_place_form;
+  check_overlap(output, arguments.first(1), apart_ && !updates);
+  check_overlap(output, arguments.subspan(1), apart_);
 }
 
 void Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
@@ -139,6 +130,8 @@ void Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
 
 void Kernel::run(torch::jit::Stack& stack, uint64_t shared) const {
   if (form_ == Form::Out && skip_while_inferring(op_, stack)) return;
+  if (form_ == Form::InPlace && write_to_expanded(op_.schema(), stack)) return;
+  if (binding_->is_convolution && trace_convolution(stack)) return;
   if (binding_->takes_indices && prepare_indices(op_, stack)) return;
   translated([&] { record(stack, shared); });
 }

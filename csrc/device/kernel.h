@@ -12,8 +12,7 @@ class Kernel final : public c10::OperatorKernel {
   enum class Form : uint8_t { Functional, InPlace, Out };
 
   /// `op` is the form's own overload; the binding's is the one that the lowering names.
-  Kernel(std::shared_ptr<const Binding> binding, c10::OperatorHandle op, Form form)
-      : binding_(std::move(binding)), op_(std::move(op)), form_(form) {}
+  Kernel(std::shared_ptr<const Binding> binding, c10::OperatorHandle op, Form form);
 
   void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) const {
@@ -33,6 +32,7 @@ class Kernel final : public c10::OperatorKernel {
   std::shared_ptr<const Binding> binding_;
   c10::OperatorHandle op_;
   Form form_;
+  bool apart_;
 };
 
 }  // namespace torch_tpu::device

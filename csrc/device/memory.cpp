@@ -7,6 +7,7 @@
 
 #include "device/bridge.h"
 #include "device/context.h"
+#include "graph/recorder.h"
 #include "graph/runtime.h"
 
 namespace torch_tpu::device {
@@ -15,7 +16,9 @@ namespace {
 class Gauge {
  public:
   void add(int64_t amount) {
-    const int64_t now = added_.fetch_add(amount, kRelaxed) + amount - removed_.load(kRelaxed);
+    note_peak(added_.fetch_add(amount, kRelaxed) + amount - removed_.load(kRelaxed));
+  }
+  void note_peak(int64_t now) {
     if (now > peak_.load(kRelaxed)) peak_.store(now, kRelaxed);
   }
   void remove(int64_t amount) { removed_.fetch_add(amount, kRelaxed); }
@@ -55,8 +58,9 @@ graph::Device& device_at(c10::DeviceIndex index) {
 
 int64_t reserved_bytes(c10::DeviceIndex index) {
   PJRT_Device* handle = device_at(index).handle;
-  return std::max(usage(index).bytes.current() + graph::stats().program_bytes,
-                  graph::Runtime::get().client().memory(handle).in_use);
+  return std::max(
+      usage(index).bytes.current() + graph::pinned_bytes(index) + graph::stats().program_bytes,
+      graph::Runtime::get().client().memory(handle).in_use);
 }
 
 // Libraries compare data pointers to find shared tensors, so each storage has a range of its own.
@@ -97,7 +101,10 @@ class Allocator final : public c10::DeviceAllocator {
     Usage& used = usage(device);
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocation[0] = stats.active[0] = used.storages.stat();
-    const auto bytes = used.bytes.stat();
+    const int64_t pinned = graph::pinned_bytes(device);
+    used.bytes.note_peak(used.bytes.current() + pinned);
+    auto bytes = used.bytes.stat();
+    bytes.current += pinned;
     stats.allocated_bytes[0] = stats.active_bytes[0] = stats.requested_bytes[0] = bytes;
     used.most_reserved = std::max({used.most_reserved.load(), reserved, bytes.peak,
                                    device_at(device).largest_launch_bytes.load()});

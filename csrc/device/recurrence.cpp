@@ -22,18 +22,13 @@ Maybe maybe(const Tensor& tensor) { return tensor.defined() ? Maybe(tensor) : st
 // The next hidden and cell state.
 Tensors step(const Recurrence& layer, const Tensor& inputs, const Tensor& hidden,
              const Tensor& memory) {
-  if (layer.cell == "gru") {
-    const Tensors x = inputs.chunk(3, 1);
-    const Tensors h = at::linear(hidden, layer.weight, layer.extra).chunk(3, 1);
-    const Tensor candidate = x[2].add(x[0].add(h[0]).sigmoid().mul(h[2])).tanh();
-    return {candidate.lerp(hidden, x[1].add(h[1]).sigmoid())};
-  }
+  if (layer.cell == "gru")
+    return {gru_cell(inputs, at::linear(hidden, layer.weight, layer.extra), hidden)};
   const Tensor sum = inputs.add(at::linear(hidden, layer.weight));
   if (layer.cell != "lstm") return {layer.cell == "rnn_tanh" ? sum.tanh() : sum.relu()};
-  const Tensors gates = sum.chunk(4, 1);
-  const Tensor next = gates[1].sigmoid().mul(memory).add(gates[0].sigmoid().mul(gates[2].tanh()));
-  const Tensor out = gates[3].sigmoid().mul(next.tanh());
-  return {layer.extra.defined() ? at::linear(out, layer.extra) : out, next};
+  Tensors next = lstm_cell(sum, memory);
+  if (layer.extra.defined()) next[0] = at::linear(next[0], layer.extra);
+  return next;
 }
 
 // The same results from ordinary ops, whose gradients have gradients.

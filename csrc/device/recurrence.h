@@ -24,6 +24,12 @@ struct Recurrence {
   Tensors run() const;
 };
 
+/// One step from ordinary ops, given the gates' inputs. An LSTM gives its hidden and cell state.
+at::Tensor gru_cell(const at::Tensor& from_input, const at::Tensor& from_hidden,
+                    const at::Tensor& hidden);
+Tensors lstm_cell(const at::Tensor& inputs, const at::Tensor& memory);
+
 void define_recurrences(torch::Library& own);
+void register_recurrent_cells(torch::Library& autograd);
 
 }  // namespace torch_tpu::device

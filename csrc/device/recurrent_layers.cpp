@@ -152,6 +152,7 @@ void recurrent_layers(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 void register_recurrent_layers(torch::Library& aten, torch::Library& autograd,
                                torch::Library& own) {
   define_recurrences(own);
+  register_recurrent_cells(autograd);
   for (const std::string cell : {"lstm", "gru", "rnn_tanh", "rnn_relu"}) {
     for (const std::string& name : {cell + ".input", cell + ".data"}) {
       for (torch::Library* each : {&aten, &autograd}) {

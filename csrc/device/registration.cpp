@@ -115,6 +115,7 @@ void register_kernels() {
   register_segment_kernels(aten);
   register_solver_kernels(aten, own);
   register_storage_kernels(aten);
+  register_tracing_kernels(aten);
   register_recurrent_layers(
       aten, library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1), own);
 

@@ -31,5 +31,6 @@ void register_refusals(torch::Library& aten);
 void register_segment_kernels(torch::Library& aten);
 void register_solver_kernels(torch::Library& aten, torch::Library& own);
 void register_storage_kernels(torch::Library& aten);
+void register_tracing_kernels(torch::Library& aten);
 
 }  // namespace torch_tpu::device

@@ -107,6 +107,8 @@ std::shared_ptr<const Signature> signature_of(const Binding& binding, const Call
   return memo.insert(call.key, std::move(signature));
 }
 
+bool is_inferring() { return inferring != nullptr; }
+
 bool skip_while_inferring(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   if (inferring == nullptr || op.schema().name() != *inferring) return false;
   const auto results = stack.end() - std::ssize(op.schema().returns());

@@ -19,6 +19,9 @@ struct Signature {
 std::shared_ptr<const Signature> signature_of(const Binding& binding, const Call& call,
                                               Arguments arguments);
 
+/// Whether a structured shape function is running, whose tensors only describe results.
+bool is_inferring();
+
 /// Whether `op` is the out= call that a structured shape function makes during inference. If so,
 /// the stack is left as if it had run.
 bool skip_while_inferring(const c10::OperatorHandle& op, torch::jit::Stack& stack);

@@ -1,7 +1,10 @@
 #include "graph/cut.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <unordered_set>
+
+#include "graph/storage.h"
 
 namespace torch_tpu::graph {
 
@@ -49,6 +52,52 @@ Cut::Cut(std::vector<Node*> selected) : nodes(std::move(selected)) {
   for (uint32_t i = 0; i < values.size(); ++i) {
     if (values[i] != nullptr && !private_to_cut(*values[i])) outputs.push_back(i);
   }
+  add_checked_writes();
+}
+
+std::vector<Cut::Write> Cut::writes() const {
+  std::vector<Write> found;
+  std::unordered_map<uint64_t, uint32_t> slots;  // by version
+  for (uint32_t i = 0; i < nodes.size(); ++i) {
+    for (const Array* operand : nodes[i]->operands) {
+      if (operand->version != 0) slots.try_emplace(operand->version, operand->slot);
+    }
+    for (const Array* result : nodes[i]->results) {
+      if (result == nullptr) continue;
+      const auto before = result->replaces == 0 ? slots.end() : slots.find(result->replaces);
+      if (before != slots.end()) found.push_back({i, result->slot, before->second});
+      if (result->version != 0) slots.try_emplace(result->version, result->slot);
+    }
+  }
+  return found;
+}
+
+bool Cut::updates_parameters() const {
+  return std::ranges::any_of(outputs, [&](uint32_t index) {
+    const Storage* storage = values[index]->written_to;
+    return storage != nullptr && storage->is_parameter;
+  });
+}
+
+// Each digest stays that of a cut which would end at its node.
+void Cut::add_checked_writes() {
+  const auto first_check =
+      std::ranges::find_if(nodes, [](const Node* node) { return node->operation->has_checks; });
+  if (first_check == nodes.end()) return;
+  std::vector<bool> long_lived(values.size());
+  for (const Write& write : writes()) {
+    long_lived[write.value] = (write.before & kInput) != 0 || long_lived[write.before];
+    if (long_lived[write.value] && *values[write.value]->type == *at(write.before)->type)
+      checked_writes.push_back(write);
+  }
+  Digest digest;
+  auto next = checked_writes.begin();
+  for (uint32_t i = 0; i < nodes.size() && !checked_writes.empty(); ++i) {
+    digest.add((nodes[i]->taped ? 1U : 0U) | (nodes[i]->backward ? 2U : 0U));
+    for (; next != checked_writes.end() && next->node == i; ++next)
+      digest.add(next->value).add(next->before);
+    if (next != checked_writes.begin() && nodes.begin() + i >= first_check) digests[i].add(digest);
+  }
 }
 
 std::vector<Digest> Cut::forms() const {
@@ -63,15 +112,17 @@ std::vector<Digest> Cut::forms() const {
   return forms;
 }
 
-std::vector<ArrayRef> Cut::take(const std::vector<uint32_t>& indices) const {
+std::vector<ArrayRef> Cut::hold(const std::vector<uint32_t>& indices) const {
   std::vector<ArrayRef> arrays;
   arrays.reserve(indices.size());
   for (uint32_t index : indices) arrays.emplace_back(values[index]);
-  // Unpinning may release nodes, but none that is still pinned.
-  std::vector<Node*> pinned;
-  std::ranges::copy_if(nodes, std::back_inserter(pinned), &Node::pinned);
-  for (Node* node : pinned) node->unpin();
   return arrays;
+}
+
+std::vector<Node*> Cut::pinned() const {
+  std::vector<Node*> found;
+  std::ranges::copy_if(nodes, std::back_inserter(found), &Node::pinned);
+  return found;
 }
 
 std::vector<Node*> ancestors(std::span<const ArrayRef> arrays) {

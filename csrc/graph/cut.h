@@ -30,13 +30,33 @@ struct Cut {
   /// Those of its collectives, which are all of one group.
   std::shared_ptr<ops::Peers> peers;
 
+  /// Where a node's result was written over an earlier value of the cut.
+  struct Write {
+    uint32_t node, value;
+    uint32_t before;  // a slot
+  };
+  /// Those to tensors that had a value before the cut, if it has checks. They are in `digests`.
+  std::vector<Write> checked_writes;
+
+  /// All of them, in order.
+  std::vector<Write> writes() const;
+  bool updates_parameters() const;
+  Array* at(uint32_t slot) const {
+    return ((slot & kInput) != 0 ? inputs : values)[slot & ~kInput];
+  }
+
   /// The same as `digests`, less all that may follow from sizes.
   std::vector<Digest> forms() const;
-  /// References to the values at `indices`, and no more pins on the nodes: the cut is running.
-  std::vector<ArrayRef> take(const std::vector<uint32_t>& indices) const;
+  /// References to the values at `indices`.
+  std::vector<ArrayRef> hold(const std::vector<uint32_t>& indices) const;
+  /// The nodes to unpin once the cut is running. Until then they stay alive.
+  std::vector<Node*> pinned() const;
 
   /// Whether nothing but this cut refers to it.
   static bool private_to_cut(const Array& array) { return array.references == array.uses; }
+
+ private:
+  void add_checked_writes();
 };
 
 /// The pending nodes that `arrays` need, in order.

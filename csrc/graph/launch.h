@@ -1,6 +1,6 @@
 // Running pending work: finding or compiling its program, donating, and launching.
-// These functions may give the lock up for a while. If they throw, the nodes stay pending in a
-// trace of their own, from which a later read takes only what it needs.
+// These functions may give the lock up for a while. If they throw, a training step is undone, and
+// the nodes stay pending in a trace of their own, from which a later read takes only what it needs.
 #pragma once
 
 #include "graph/trace.h"
@@ -9,6 +9,9 @@ namespace torch_tpu::graph {
 
 /// Launches the nodes of `trace` before `position`.
 void flush(Lock& lock, Trace& trace, size_t position);
+/// The same for a caller that needs none of the values, and so leaves an error to the trace's
+/// thread.
+void flush_in_passing(Lock& lock, Trace& trace, size_t position);
 
 /// Launches what it takes for `array` to have a buffer or an error.
 void materialize(Lock& lock, const ArrayRef& array);

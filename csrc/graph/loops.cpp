@@ -228,6 +228,7 @@ void observe(Trace& trace, uint64_t form, std::span<const View> operands, const 
   }
   for (const View& view : operands) {
     Storage& storage = *view.storage;
+    storage.is_parameter |= view.parameter;
     if (storage.long_lived()) {
       rhythm.uses.push_back({trace.end(), use_key(form, storage)});
     }

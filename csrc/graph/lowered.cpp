@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "graph/recipe.h"
+#include "graph/write_guards.h"
 
 namespace torch_tpu::graph {
 namespace {
@@ -67,7 +68,12 @@ Lowered::Lowered(const Cut& cut, std::vector<uint32_t> returned, const ops::Targ
   }
   std::vector<uint32_t> scalars(cut.scalars.size());
   std::iota(scalars.begin(), scalars.end(), 0);
-  values = Recipe(cut).lower(translation, inputs, scalars, &ends_);
+  WriteGuards guards(cut, translation, inputs);
+  values = Recipe(cut).lower(translation, inputs, scalars, [&](size_t node, hlo::Values& so_far) {
+    guards.after_node(node, so_far);
+    ends_.push_back(builder.value_count());
+  });
+  step_faults = static_cast<int32_t>(guards.step_checks());
   for (uint32_t index : outputs) results.push_back(values[index]);
   if (!translation.faults().empty()) {
     builder.set_location("");

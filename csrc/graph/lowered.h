@@ -20,7 +20,8 @@ struct Lowered {
   std::vector<uint32_t> outputs;
   std::vector<std::string> donations;
   hlo::Values inputs, values;
-  hlo::Values results;  // the outputs, and then the flag if there are checks
+  hlo::Values results;      // the outputs, and then the flag if there are checks
+  int32_t step_faults = 0;  // how many of the first checks keep a training step from writing
 
  private:
   std::vector<uint32_t> ends_;  // the builder's count of values after each node

@@ -24,7 +24,7 @@ Queue::Completion Marker::launch() {
   Lock lock = lock_graph();
   for (const auto& [known, end] : ends_) {
     const std::shared_ptr<Trace> trace = known.lock();
-    if (trace && trace->begin() < end) flush(lock, *trace, end);
+    if (trace && trace->begin() < end) flush_in_passing(lock, *trace, end);
   }
   if (!completion_.valid()) completion_ = queue.completion();
   return completion_;

@@ -1,5 +1,10 @@
 #include "graph/memory_pressure.h"
 
+#include <sys/mman.h>
+
+#include <fstream>
+#include <limits>
+
 #include "base/interruption.h"
 #include "graph/preparation.h"
 #include "graph/repadding.h"
@@ -7,11 +12,50 @@
 
 namespace torch_tpu::graph {
 
+namespace {
+
+int64_t available_on_host() {
+  std::ifstream info("/proc/meminfo");
+  for (std::string word; info >> word;) {
+    if (int64_t kibibytes = 0; word == "MemAvailable:" && info >> kibibytes) return kibibytes << 10;
+  }
+  return std::numeric_limits<int64_t>::max();
+}
+
+// The mapping, which is never touched, meets the process's limits as an allocation would.
+bool host_has(int64_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) return false;
+  munmap(memory, bytes);
+  return bytes <= available_on_host();
+}
+
+bool has_room(const Device& device, int64_t bytes) {
+  const pjrt::Client& client = Runtime::get().client();
+  const pjrt::Client::Memory memory = client.memory(device.handle);
+  if (memory.limit) return bytes <= *memory.limit - memory.in_use;
+  return client.platform_name() != "cpu" || host_has(bytes);
+}
+
+}  // namespace
+
+void check_room(int index, int64_t bytes) {
+  // Asking would slow a small launch down.
+  constexpr int64_t kSmallLaunch = int64_t{16} << 20;
+  Device& device = Runtime::get().device(index);
+  if (bytes < std::min(kSmallLaunch, device.memory_bytes >> 10) || has_room(device, bytes)) return;
+  device.queue.await_all();
+  require<Error::Kind::OutOfMemory>(has_room(device, bytes), "tpu out of memory: it needs ", bytes,
+                                    " bytes beside its inputs, which is more than is free");
+}
+
 void make_room(int device, Holding holding) {
-  const Lock lock = holding == Holding::Lock ? Lock() : lock_graph();
-  unload_programs();
-  unload_repadding_programs();
-  const Uninterrupted holding_the_lock;
+  {
+    const Lock lock = holding == Holding::Lock ? Lock() : lock_graph();
+    unload_programs();
+    unload_repadding_programs();
+  }
+  const Uninterrupted may_hold_the_lock;
   Runtime::get().device(device).queue.await_all();
 }
 

@@ -23,6 +23,10 @@ auto with_room(int device, const auto& allocate, Holding holding = Holding::Lock
   return allocate();
 }
 
+/// Throws unless a launch can have `bytes` more, once the work in flight has ended. A plugin may
+/// find that out only after it has taken the donated inputs. Without the graph's lock.
+void check_room(int device, int64_t bytes);
+
 /// With the graph's lock.
 pjrt::Buffer upload_with_room(int device, const hlo::Type& type, const pjrt::HostData& source);
 

@@ -8,6 +8,7 @@
 
 #include "base/small_vector.h"
 #include "bounds/padding.h"
+#include "graph/threads.h"
 #include "ops/operation.h"
 #include "pjrt/buffer.h"
 
@@ -31,6 +32,7 @@ class Unlocked {
 };
 
 struct Node;
+class Storage;
 class Trace;
 
 /// An immutable value: pending while it has a producer, and then a buffer or an error.
@@ -49,6 +51,12 @@ struct Array {
   uint32_t references = 0;  // from storages, nodes and ArrayRefs
   uint32_t holders = 0;     // those from storages
   uint64_t storage = 0;     // the last that held it; pairs a donated input with its successor
+
+  Provenance provenance;
+
+  uint64_t version = 0;           // a number of its own, given when it is first written over
+  uint64_t replaces = 0;          // the version that it was first written over while pending
+  Storage* written_to = nullptr;  // where, for as long as that storage holds it
 
   bool superseded = false;     // its storage went on to another value
   bool fresh = false;          // made from no tensor, as zeros are

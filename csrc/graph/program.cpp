@@ -56,7 +56,8 @@ Code::Code(const hlo::Builder& builder, const hlo::Values& results,
 Program::Program(const Cut& cut, const Lowered& lowered)
     : name(std::make_shared<std::string>(describe(cut))),
       outputs(lowered.outputs),
-      packing(lowered.translation.packing()) {
+      packing(lowered.translation.packing()),
+      step_faults(lowered.step_faults) {
   for (hlo::Value input : lowered.inputs) spare_bytes += input.type().bytes();
   for (hlo::Value value : lowered.values) spare_bytes += value.type().bytes() / 16;
   for (uint32_t index : outputs) output_bytes.push_back(lowered.values[index].type().bytes());

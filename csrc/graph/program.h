@@ -66,6 +66,7 @@ struct Program {
   int64_t spare_bytes = 0;
   ops::Packing packing;
   std::shared_ptr<const std::vector<Error>> faults;  // null if there is no flag
+  int32_t step_faults;                               // as in Lowered
   /// Set once a value that it left out had to be computed again.
   std::shared_ptr<bool> regretted = std::make_shared<bool>(false);
 

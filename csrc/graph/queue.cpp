@@ -26,7 +26,7 @@ std::optional<Error> Queue::Work::wait() const {
   return flag_value == 0 ? std::nullopt : std::optional(faults->at(flag_value - 1));
 }
 
-void Queue::push(Task task) {
+uint64_t Queue::push(Task task) {
   auto work = std::make_shared<Work>(Work{std::move(task)});
   if (work->flag) {
     work->flag_copied =
@@ -37,6 +37,22 @@ void Queue::push(Task task) {
   if (work->flag || work->timeout) checked_until_ = pushed_;
   if (work->timeout) collectives_until_ = pushed_;
   in_flight_.push_back(std::move(work));
+  return pushed_;
+}
+
+void Queue::post(const Error& error, ThreadId thread) {
+  const std::scoped_lock lock(mutex_);
+  faults_.add(error, pushed_, Audience(thread));
+}
+
+void Queue::share(const Provenance& source, ThreadId thread) {
+  if (source.thread == thread || source.thread == kAnyThread) return;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& work : in_flight_) {
+    if (work->number < source.until && work->flag && work->audience.includes(source.thread))
+      work->audience.add(thread);
+  }
+  faults_.share(source, thread);
 }
 
 bool Queue::stuck() const {
@@ -59,12 +75,11 @@ void Queue::retire_before(uint64_t number, std::unique_lock<std::mutex>& lock) {
     lock.lock();
     if (in_flight_.empty() || in_flight_.front() != oldest) continue;  // another thread was first
     in_flight_.pop_front();
-    if (!fault_) fault_ = std::move(error);
+    if (!error) continue;
+    if (oldest->flag_value > 0 && oldest->flag_value <= oldest->step_faults)
+      note_undone(oldest->steps);
+    faults_.add(*error, oldest->number, oldest->audience);
   }
-}
-
-void Queue::throw_fault() {
-  if (auto fault = std::exchange(fault_, std::nullopt)) throw Error(*fault);
 }
 
 void Queue::throttle() {
@@ -76,7 +91,13 @@ void Queue::report(const pjrt::Buffer* wanted) {
   std::unique_lock lock(mutex_);
   const auto computed = [&] { return wanted == nullptr || wanted->ready_event().ready(); };
   if (!(stuck() && computed())) retire_before(checked_until_, lock);
-  throw_fault();
+  faults_.throw_own(caller());
+}
+
+void Queue::verify(const Provenance& work) {
+  std::unique_lock lock(mutex_);
+  retire_before(work.until, lock);
+  faults_.throw_own(work.thread);
 }
 
 void Queue::await_collectives() {
@@ -106,7 +127,13 @@ Queue::Completion Queue::completion() {
 void Queue::drain() {
   await_all();
   const std::scoped_lock lock(mutex_);
-  throw_fault();
+  faults_.throw_own_or_orphaned(caller());
+}
+
+void Queue::finish() {
+  await_all();
+  const std::scoped_lock lock(mutex_);
+  faults_.throw_untold();
 }
 
 }  // namespace torch_tpu::graph

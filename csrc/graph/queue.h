@@ -9,7 +9,8 @@
 #include <optional>
 #include <vector>
 
-#include "base/error.h"
+#include "graph/faults.h"
+#include "graph/undone_steps.h"
 #include "pjrt/buffer.h"
 
 namespace torch_tpu::graph {
@@ -26,17 +27,30 @@ class Queue {
     std::vector<pjrt::Buffer> donated;
     /// Of work with collectives, which never ends if another rank has gone.
     std::optional<std::chrono::milliseconds> timeout;
+    Audience audience{kAnyThread};
+    /// These optimizer steps have written nothing if one of the first `step_faults` is found.
+    std::vector<StepTicket> steps;
+    int32_t step_faults = 0;
   };
 
-  void push(Task task);
+  /// Gives one more than the task's number.
+  uint64_t push(Task task);
+  /// Has `thread` told of an error that no task has found.
+  void post(const Error& error, ThreadId thread);
+  /// `thread` is to hear of the errors behind a value from `source`.
+  void share(const Provenance& source, ThreadId thread);
 
   /// Waits until little is in flight, so that the host cannot run far ahead and fill the memory.
   void throttle();
-  /// Waits for the work that has checks or collectives, and throws the first error that has not
-  /// been reported. After a timeout it lets a buffer through that is `wanted` and was computed.
+  /// Waits for the work that has checks or collectives, and throws the first error that is due
+  /// to the caller. After a timeout it lets a buffer through that is `wanted` and was computed.
   void report(const pjrt::Buffer* wanted);
-  /// The same, after waiting for all work.
+  /// The same for a thread's work up to some point.
+  void verify(const Provenance& work);
+  /// The same, after waiting for all work. It also throws for threads that have ended.
   void drain();
+  /// The same for any thread.
+  void finish();
   /// These two leave the work's errors to a later report, and throw only for a timeout.
   void await_collectives();
   void await_all();
@@ -58,14 +72,13 @@ class Queue {
   void retire_before(uint64_t number, std::unique_lock<std::mutex>& lock);
   /// Whether the oldest work has timed out, and is still not done.
   bool stuck() const;
-  void throw_fault();
 
   std::mutex mutex_;
   std::deque<std::shared_ptr<Work>> in_flight_;
   uint64_t pushed_ = 0;
   uint64_t checked_until_ = 0;
   uint64_t collectives_until_ = 0;
-  std::optional<Error> fault_;
+  Faults faults_;
 };
 
 }  // namespace torch_tpu::graph

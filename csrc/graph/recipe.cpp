@@ -16,7 +16,8 @@ Recipe::Recipe(const Cut& cut) : scalar_slots_(cut.scalar_slots), repeats_(recom
 }
 
 hlo::Values Recipe::lower(ops::Translation& translation, const hlo::Values& inputs,
-                          std::span<const uint32_t> scalars, std::vector<uint32_t>* ends) const {
+                          std::span<const uint32_t> scalars,
+                          const std::function<void(size_t, hlo::Values&)>& after_node) const {
   hlo::Values values;
   const auto value_at = [&](uint32_t slot) {
     return ((slot & Cut::kInput) != 0 ? inputs : values)[slot & ~Cut::kInput];
@@ -50,7 +51,7 @@ hlo::Values Recipe::lower(ops::Translation& translation, const hlo::Values& inpu
     for (hlo::Value result : ops::Op(*step.operation, translation, operands, own).lower()) {
       if (result) values.push_back(result);
     }
-    if (ends != nullptr) ends->push_back(translation.builder().value_count());
+    if (after_node) after_node(i, values);
   }
   return values;
 }

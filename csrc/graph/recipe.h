@@ -12,9 +12,10 @@ class Recipe {
   explicit Recipe(const Cut& cut);
 
   /// The value of each of the cut's results. `scalars` numbers the cut's among the program's.
-  /// `ends`, if given, gets the builder's count of values after each node.
+  /// `after_node` gets each node's index, and may replace the values so far.
   hlo::Values lower(ops::Translation& translation, const hlo::Values& inputs,
-                    std::span<const uint32_t> scalars, std::vector<uint32_t>* ends = nullptr) const;
+                    std::span<const uint32_t> scalars,
+                    const std::function<void(size_t, hlo::Values&)>& after_node = {}) const;
 
  private:
   struct Step {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_set>
 
 #include "graph/capture.h"
 #include "graph/events.h"
@@ -52,17 +53,34 @@ Array* foreign_value(const Trace* trace, std::span<const View> operands,
 std::shared_ptr<Trace> choose_trace(Lock& lock, std::span<const View> operands,
                                     std::span<const View> results, const Origin& origin) {
   const int device = results[0].storage->device();
+  set_caller(kAnyThread);
   if (!origin.in_backward()) return thread_trace(device);
   std::shared_ptr<Trace> trace = backward_trace(origin.backward_task, device);
-  if (trace && trace->kind() == Trace::Kind::Thread) return trace;
+  if (trace && trace->kind() == Trace::Kind::Thread) {
+    set_caller(trace->thread());
+    return trace;
+  }
   if (const Array* value = foreign_value(trace.get(), operands, results);
       value != nullptr && value->producer->trace->active()) {
     const std::shared_ptr<Trace> own =
         std::exchange(trace, value->producer->trace->shared_from_this());
+    set_caller(trace->thread());
     if (own) flush(lock, *own, own->end());
   }
   if (!trace) trace = Trace::make(device, Trace::Kind::Backward);
   return backward_trace(origin.backward_task, device) = trace;
+}
+
+// Computes what the call needs from other traces, and waits while another thread launches this one.
+void prepare_to_record(Lock& lock, const Trace& trace, std::span<const View> operands,
+                       std::span<const View> results) {
+  Device& device = Runtime::get().device(trace.device());
+  while (true) {
+    device.launched.wait(lock, [&] { return device.launching != &trace; });
+    Array* value = foreign_value(&trace, operands, results);
+    if (value == nullptr) return;
+    materialize(lock, ArrayRef(value));
+  }
 }
 
 void check_fits(Device& device, const View& view) {
@@ -119,9 +137,7 @@ void call(uint64_t form, const ops::Operation* operation, std::span<const View> 
       if (before != nullptr && before != operation->peers.get()) flush(lock, *trace, trace->end());
       trace->rhythm.peers = operation->peers.get();
     }
-    while (Array* value = foreign_value(trace.get(), operands, results)) {
-      materialize(lock, ArrayRef(value));
-    }
+    prepare_to_record(lock, *trace, operands, results);
     observe(*trace, form, operands, origin);
     add_nodes(Recording(*trace, origin));
     if (mode != EagerMode::DeferAndFuse) flush(lock, *trace, trace->end());
@@ -136,6 +152,7 @@ ArrayRef launched_value(Lock& lock, Storage& storage) {
   if (!value) return value;
   materialize(lock, value);
   check_usable(*value.get());
+  Runtime::get().device(storage.device()).queue.share(value->provenance, caller());
   return value;
 }
 
@@ -144,7 +161,7 @@ void flush_traces(int device, bool only_with_checks) {
   Runtime::get().device(device);
   Lock lock = lock_graph();
   for (const std::shared_ptr<Trace>& trace : Trace::active_on(device)) {
-    if (!only_with_checks || trace->has_checks()) flush(lock, *trace, trace->end());
+    if (!only_with_checks || trace->has_checks()) flush_in_passing(lock, *trace, trace->end());
   }
 }
 
@@ -177,8 +194,7 @@ void run_alone(const std::shared_ptr<const ops::Operation>& operation, const Vie
   Lock lock = lock_graph();
   if (Simulation* simulation = Simulation::current()) simulation->touch(*operand.storage);
   const std::shared_ptr<Trace> trace = choose_trace(lock, {&operand, 1}, {&result, 1}, origin);
-  if (Array* value = foreign_value(trace.get(), {&operand, 1}, {}))
-    materialize(lock, ArrayRef(value));
+  prepare_to_record(lock, *trace, {&operand, 1}, {});
   const ArrayRef value = Recording(*trace, origin).read(operand);
   materialize(lock, value);
   const std::shared_ptr<Trace> own = Trace::make(trace->device(), Trace::Kind::Backward);
@@ -306,10 +322,38 @@ void finish(int device) {
   try {
     flush_traces(device, true);
   } catch (const Error&) {
-    queue.drain();
+    queue.finish();
     throw;
   }
-  queue.drain();
+  queue.finish();
+}
+
+std::optional<size_t> recording_position(int device) {
+  if (Simulation::current() != nullptr || Capture::current() != nullptr) return std::nullopt;
+  const Lock lock = lock_graph();
+  return thread_trace(device)->end();
+}
+
+void note_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes_state) {
+  const Lock lock = lock_graph();
+  Trace& trace = *thread_trace(device);
+  if (trace.end() > std::max(begin, trace.begin()))
+    trace.optimizer_steps.push_back({begin, trace.end(), ticket, makes_state});
+}
+
+int64_t pinned_bytes(int device) {
+  const Lock lock = lock_graph();
+  std::unordered_set<const Array*> pinned;
+  for (const std::shared_ptr<Trace>& trace : Trace::all()) {
+    if (trace->device() != device || trace->active()) continue;
+    for (const Node* node : trace->nodes_before(trace->end()))
+      pinned.insert(node->operands.begin(), node->operands.end());
+  }
+  int64_t bytes = 0;
+  for (const Array* array : pinned) {
+    if (array->buffer && array->holders == 0) bytes += array->type->bytes();
+  }
+  return bytes;
 }
 
 }  // namespace torch_tpu::graph

@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "graph/undone_steps.h"
 #include "graph/view.h"
 #include "pjrt/client.h"
 
@@ -42,5 +43,13 @@ void end_step(int device);
 
 /// Waits for the work in flight, and launches pending work only if it has checks to make.
 void finish(int device);
+
+/// Where this thread's next op will be recorded. Nothing while ops are not recorded to be run.
+std::optional<size_t> recording_position(int device);
+/// This thread's ops since `begin` are one step of an optimizer, which is to hear if it is undone.
+void note_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes_state);
+
+/// The bytes of the values that no tensor holds, and that values left pending by a launch need.
+int64_t pinned_bytes(int device);
 
 }  // namespace torch_tpu::graph

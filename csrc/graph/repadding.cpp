@@ -60,10 +60,15 @@ pjrt::Buffer move(const Array& array, const Padding& to, int device) {
 
 }  // namespace
 
+bool needs_move(const std::shared_ptr<const Padding>& padding, const Array& array) {
+  return !same(padding, array.padding) &&
+         !(array.repadded && same(padding, array.repadded->padding));
+}
+
 const pjrt::Buffer& buffer_with(const std::shared_ptr<const Padding>& padding, Array& array,
                                 int device) {
   if (same(padding, array.padding)) return array.buffer;
-  if (!array.repadded || !same(padding, array.repadded->padding)) {
+  if (needs_move(padding, array)) {
     pjrt::Buffer moved = move(array, padding ? *padding : Padding::none(array.type->dims), device);
     array.repadded = std::make_unique<Array::Repadded>(Array::Repadded{padding, std::move(moved)});
   }

@@ -16,4 +16,7 @@ void unload_repadding_programs();
 /// Waits for the array's elements, without their padding.
 void read(const Array& array, std::span<std::byte> destination);
 
+/// Whether `buffer_with` has to move the array's value.
+bool needs_move(const std::shared_ptr<const bounds::Padding>& padding, const Array& array);
+
 }  // namespace torch_tpu::graph

@@ -14,6 +14,8 @@
 
 namespace torch_tpu::graph {
 
+class Trace;
+
 struct Stats {
   std::atomic<int64_t> compiles, compile_nanoseconds, disk_cache_hits, launches, host_syncs,
       donated_buffers, pending_nodes, buffer_bytes, valueless_bytes, padded_launches, useful_flops,
@@ -33,9 +35,9 @@ struct Device {
   /// The most that one launch has needed, with its arguments and temporaries.
   std::atomic<int64_t> largest_launch_bytes;
   Queue queue;
-  /// Whether a program with collectives is being launched. Under the graph's lock.
-  bool in_meeting = false;
-  std::condition_variable meeting_over;
+  /// The trace whose program the plugin is taking just now, if any. Under the graph's lock.
+  const Trace* launching = nullptr;
+  std::condition_variable launched;
 };
 
 class Runtime {

@@ -79,7 +79,9 @@ void Simulation::launch(std::shared_ptr<const Program> program, const Cut& cut) 
   for (const auto& [storage, saved] : saved_) {
     if (saved.value && saved.value->buffer) bytes -= saved.value->type->bytes();
   }
-  for (const ArrayRef& output : cut.take(program->outputs)) {
+  const std::vector<ArrayRef> outputs = cut.hold(program->outputs);
+  for (Node* node : cut.pinned()) node->unpin();
+  for (const ArrayRef& output : outputs) {
     if (output) output->resolve({}, phantom_error());
   }
   log_.launches.push_back({std::move(program), std::max<int64_t>(bytes, 0)});

@@ -8,11 +8,7 @@ namespace torch_tpu::graph {
 namespace {
 
 std::atomic<uint64_t> storages_made = 0;
-
-void let_go(Array* value) {
-  --value->holders;
-  ArrayRef::adopt(value);
-}
+uint64_t versions = 0;  // under the graph's lock
 
 }  // namespace
 
@@ -26,6 +22,12 @@ Storage::~Storage() {
   const Lock lock = lock_graph();
   if (Simulation* simulation = Simulation::current()) simulation->forget(*this);
   if (value_ != nullptr) let_go(value_);
+}
+
+void Storage::let_go(Array* value) {
+  if (value->written_to == this) value->written_to = nullptr;
+  --value->holders;
+  ArrayRef::adopt(value);
 }
 
 uint64_t Storage::last_id() { return storages_made; }
@@ -58,6 +60,11 @@ void Storage::assign(Array* value) {
   if (Array* old = std::exchange(value_, value)) {
     old->storage = id_;
     old->superseded = true;
+    if (old->version == 0) old->version = ++versions;
+    if (pending() && value->replaces == 0) {
+      value->replaces = old->version;
+      value->written_to = this;
+    }
     let_go(old);
   }
 }

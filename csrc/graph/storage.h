@@ -33,10 +33,15 @@ class Storage {
   /// Whether it has outlived a cut or came from the host, as weights do and activations do not.
   bool long_lived() { return long_lived_ = long_lived_ || (value_ != nullptr && !pending()); }
 
+  /// Whether autograd has recorded a use of it as a leaf.
+  bool is_parameter = false;
+
   /// Bytes from the host, in place of a value, that wait for a view to say what type they have.
   std::shared_ptr<const std::vector<std::byte>> staged;
 
  private:
+  void let_go(Array* value);
+
   int device_;
   int64_t bytes_;
   uint64_t id_;

@@ -16,7 +16,10 @@ std::vector<std::shared_ptr<Trace>>& registry() {
 }  // namespace
 
 Trace::Trace(int device, Kind kind)
-    : device_(device), kind_(kind), simulation_(Simulation::number()) {}
+    : device_(device),
+      kind_(kind),
+      thread_(kind == Kind::Thread ? this_thread() : kAnyThread),
+      simulation_(Simulation::number()) {}
 
 std::shared_ptr<Trace> Trace::make(int device, Kind kind) {
   std::erase_if(registry(), [](const std::shared_ptr<Trace>& trace) {
@@ -72,6 +75,7 @@ std::shared_ptr<Trace> Trace::retire(size_t position, Kind kind) {
   entries_.erase(entries_.begin(), entries_.begin() + static_cast<ptrdiff_t>(position - begin_));
   begin_ = position;
   std::erase_if(rhythm.uses, [&](const Use& use) { return use.position < position; });
+  std::erase_if(optimizer_steps, [&](const OptimizerStep& step) { return step.end <= position; });
   rhythm.next_look = 0;
   rhythm.routine_weight = 0;
   if (entries_.empty()) rhythm.peers = nullptr;

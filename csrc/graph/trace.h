@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "graph/node.h"
+#include "graph/undone_steps.h"
 
 namespace torch_tpu::graph {
 
@@ -46,6 +47,13 @@ class Trace : public std::enable_shared_from_this<Trace> {
     const ops::Peers* peers = nullptr;  // of the last collective; only compared
   };
 
+  /// The positions that one call of an optimizer's `step` has recorded.
+  struct OptimizerStep {
+    size_t begin, end;
+    StepTicket ticket;
+    bool makes_state;
+  };
+
   Trace(int device, Kind kind);
   static std::shared_ptr<Trace> make(int device, Kind kind);
   static std::vector<std::shared_ptr<Trace>> all();
@@ -54,6 +62,8 @@ class Trace : public std::enable_shared_from_this<Trace> {
 
   int device() const { return device_; }
   Kind kind() const { return kind_; }
+  ThreadId thread() const { return thread_; }
+  bool is_anothers() const { return thread_ != kAnyThread && thread_ != caller(); }
   /// The Simulation::number when it was made.
   uint64_t simulation() const { return simulation_; }
   bool active() const { return kind_ == Kind::Thread || kind_ == Kind::Backward; }
@@ -73,12 +83,17 @@ class Trace : public std::enable_shared_from_this<Trace> {
   std::shared_ptr<Trace> retire(size_t position, Kind kind);
 
   Rhythm rhythm;
+  /// Those that have not been launched.
+  std::vector<OptimizerStep> optimizer_steps;
+  /// The checks of the launches below this number must pass before a parameter is written.
+  uint64_t unverified_until = 0;
   /// Of a deferred trace: set when its values turn out to be wanted.
   std::shared_ptr<bool> regretted;
 
  private:
   int device_;
   Kind kind_;
+  ThreadId thread_;
   uint64_t simulation_;
   size_t begin_ = 0;
   size_t checks_end_ = 0;

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "hlo/builder.h"
+#include "hlo/ops.h"
 
 namespace torch_tpu::hlo {
 
@@ -19,6 +19,11 @@ inline void check_axes(std::string_view op, const Dims& axes, int64_t rank) {
 inline void check_same_dtype(std::string_view op, Value a, Value b) {
   require(a.dtype() == b.dtype(), op, ": expected one dtype, but got ", a.dtype(), " and ",
           b.dtype());
+}
+
+/// Keeps XLA from using a tensor's values while it compiles.
+inline Value hidden_if_constant(Value x) {
+  return x.builder().is_constant_tensor(x) ? optimization_barrier({x})[0] : x;
 }
 
 inline std::vector<Type> types_of(const Values& values) {

@@ -77,6 +77,17 @@ Value table(Builder& builder, DType dtype, std::span<const double> entries) {
   return builder.emit("stablehlo.constant", {}, type, str("value = dense<[", text, "]> : ", type));
 }
 
+Value dense(Builder& builder, const Type& type, std::string_view digits) {
+  require(std::ssize(digits) == 2 * type.bytes() &&
+              digits.find_first_not_of("0123456789abcdef") == std::string_view::npos,
+          "constant: expected ", 2 * type.bytes(), " hexadecimal digits for ", type);
+  if (type.numel() == 0) return full(builder, type, 0);
+  // How MLIR packs booleans depends on its version.
+  if (type.dtype == DType::Bool) return ne(dense(builder, {DType::U8, type.dims}, digits), 0);
+  return builder.emit("stablehlo.constant", {}, type,
+                      str("value = dense<\"0x", digits, "\"> : ", type));
+}
+
 Value iota(Builder& builder, const Type& type, int64_t axis) {
   check_axes("iota", {axis}, type.rank());
   require(type.dtype != DType::Bool, "iota: expected a number type");

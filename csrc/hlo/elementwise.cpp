@@ -56,10 +56,38 @@ Value binary(std::string_view op, unsigned accepted, const Term& a, const Term& 
 
 Value compare(std::string_view direction, unsigned accepted, const Term& a, const Term& b) {
   const Values operands = pair("compare", a, b);
-  check_dtype("compare", operands[0].dtype(), accepted);
+  const DType dtype = operands[0].dtype();
+  check_dtype("compare", dtype, accepted);
+  // The type is optional, but without it StableHLO's folder takes every integer as unsigned.
+  std::string_view type = is_signed(dtype) ? "SIGNED" : "UNSIGNED";
+  if (is_inexact(dtype)) type = "FLOAT";
   return elementwise(
       "stablehlo.compare", operands, DType::Bool,
-      str("comparison_direction = #stablehlo<comparison_direction ", direction, '>'));
+      str("compare_type = #stablehlo<comparison_type ", type,
+          ">, comparison_direction = #stablehlo<comparison_direction ", direction, '>'));
+}
+
+// StableHLO's folder, which runs before XLA, gets the floats below wrong. Programs that it cannot
+// fold keep the plain forms, which XLA's patterns look for.
+bool float_may_fold(Value x) { return is_float(x.dtype()) && x.builder().may_fold(x); }
+
+// The folder drops a NaN. A literal is never one.
+Value extremum(std::string_view op, const Term& a, const Term& b) {
+  const Values both = pair(op, a, b);
+  Value result = binary(op, kOrdered, both[0], both[1]);
+  if (!std::ranges::all_of(both, float_may_fold)) return result;
+  for (const Value x : {a.value, b.value}) {
+    if (x) result = select(is_nan(x), x, result);
+  }
+  return result;
+}
+
+// The folder divides integers on the host, where a divisor of 0 ends the process. XLA leaves that
+// result open. It multiplies by the inverse of a constant, which is 0 for a large one.
+Value division(std::string_view op, unsigned accepted, const Term& a, const Term& b) {
+  if (!b.value) return binary(op, accepted, a, b);
+  const bool whole = is_integer(b.value.dtype());
+  return binary(op, accepted, a, whole ? select(eq(b, 0), 1, b) : hidden_if_constant(b.value));
 }
 
 // Between unsigned types. The lowest part comes first.
@@ -154,7 +182,9 @@ Value operator*(const Term& a, const Term& b) {
 Value operator-(const Term& a, const Term& b) {
   return binary("stablehlo.subtract", kNumber, a, b);
 }
-Value operator/(const Term& a, const Term& b) { return binary("stablehlo.divide", kNumber, a, b); }
+Value operator/(const Term& a, const Term& b) {
+  return division("stablehlo.divide", kNumber, a, b);
+}
 Value operator&(const Term& a, const Term& b) {
   return binary("stablehlo.and", kBool | kInteger, a, b);
 }
@@ -170,10 +200,10 @@ Value operator>(const Term& a, const Term& b) { return compare("GT", kOrdered, a
 Value operator>=(const Term& a, const Term& b) { return compare("GE", kOrdered, a, b); }
 Value eq(const Term& a, const Term& b) { return compare("EQ", kBool | kNumber, a, b); }
 Value ne(const Term& a, const Term& b) { return compare("NE", kBool | kNumber, a, b); }
-Value maximum(const Term& a, const Term& b) { return binary("stablehlo.maximum", kOrdered, a, b); }
-Value minimum(const Term& a, const Term& b) { return binary("stablehlo.minimum", kOrdered, a, b); }
+Value maximum(const Term& a, const Term& b) { return extremum("stablehlo.maximum", a, b); }
+Value minimum(const Term& a, const Term& b) { return extremum("stablehlo.minimum", a, b); }
 Value remainder(const Term& a, const Term& b) {
-  return binary("stablehlo.remainder", kInteger | kFloat, a, b);
+  return division("stablehlo.remainder", kInteger | kFloat, a, b);
 }
 Value power(const Term& a, const Term& b) { return binary("stablehlo.power", kNumber, a, b); }
 Value atan2(const Term& a, const Term& b) { return binary("stablehlo.atan2", kFloat, a, b); }
@@ -189,7 +219,6 @@ Value shift_right_arithmetic(const Term& a, const Term& b) {
 
 Value operator-(Value x) { return unary("stablehlo.negate", kNumber, x); }
 Value operator~(Value x) { return unary("stablehlo.not", kBool | kInteger, x); }
-Value sign(Value x) { return unary("stablehlo.sign", kSigned | kInexact, x); }
 Value floor(Value x) { return unary("stablehlo.floor", kFloat, x); }
 Value ceil(Value x) { return unary("stablehlo.ceil", kFloat, x); }
 Value round_nearest_even(Value x) { return unary("stablehlo.round_nearest_even", kFloat, x); }
@@ -205,6 +234,12 @@ Value cos(Value x) { return unary("stablehlo.cosine", kInexact, x); }
 Value tan(Value x) { return unary("stablehlo.tan", kInexact, x); }
 Value tanh(Value x) { return unary("stablehlo.tanh", kInexact, x); }
 Value is_nan(Value x) { return ne(x, x); }
+
+Value sign(Value x) {
+  const Value plain = unary("stablehlo.sign", kSigned | kInexact, x);
+  // The folder gives -0 and NaN a sign.
+  return float_may_fold(x) ? select((x < 0) | (x > 0), plain, x) : plain;
+}
 
 Value abs(Value x) {
   if (is_unsigned(x.dtype())) return x;

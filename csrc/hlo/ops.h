@@ -32,6 +32,8 @@ Value scalar_like(Value x, const Term& literal);
 Value full_like(Value x, const Term& literal);
 /// A vector that was worked out on the host.
 Value table(Builder& builder, DType dtype, std::span<const double> entries);
+/// An array given by its row-major bytes, with two hexadecimal digits for each.
+Value dense(Builder& builder, const Type& type, std::string_view digits);
 Value iota(Builder& builder, const Type& type, int64_t axis);
 /// Each element's position along `axis`, as 32-bit integers where they suffice.
 Value iota_like(Value x, int64_t axis);

@@ -13,6 +13,11 @@ LOWER("fill_.Scalar fill_.Tensor", [](const Type& self, Operand value) {
   return broadcast_to(value.to(self.dtype), self.dims);
 });
 
+// Values in the program's text, where the compiler can fold them. The conformance run uses it.
+LOWER("torch_tpu::constant_", [](Op& op, const Type& self, std::string_view digits) {
+  return dense(op.builder(), self, digits);
+});
+
 // The length is the tensor's, so that ranges of one length share a program.
 LOWER("torch_tpu::arange_", [](Op& op, const Type& self, Operand start, Operand step) {
   accept_only(is_integer(self.dtype) || is_float(self.dtype), "not implemented for ", self.dtype);

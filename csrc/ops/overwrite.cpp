@@ -10,14 +10,15 @@ namespace {
 using hlo::Instruction;
 using hlo::Value;
 
-// Whether `update` comes from `source` by ops that may be fused.
+// Whether `update` may come from `source` by ops that can be fused. A long search gives up with
+// yes.
 bool fuses_with(Value update, Value source) {
-  constexpr size_t kLargestFusion = 512;
+  constexpr size_t kLongestSearch = 512;
   std::set<uint32_t> seen;
-  for (hlo::Values left{update}; !left.empty() && seen.size() < kLargestFusion;) {
+  for (hlo::Values left{update}; !left.empty();) {
     const Value value = left.back();
     left.pop_back();
-    if (value.id() == source.id()) return true;
+    if (value.id() == source.id() || seen.size() == kLongestSearch) return true;
     const Instruction* maker = value.builder().maker(value);
     if (maker == nullptr || value.id() < source.id() || !seen.insert(value.id()).second ||
         maker->op == "stablehlo.dot_general" || maker->op == "stablehlo.convolution") {
@@ -41,7 +42,36 @@ bool may_race(Value x, Value update) {
   return fuses_with(update, x);
 }
 
+Value without_reshapes(Value x) {
+  while (const Instruction* step = x.builder().made_by(x, "stablehlo.reshape"))
+    x = step->operands[0];
+  return x;
+}
+
 }  // namespace
+
+Value written_if(Value holds, Value written, Value before) {
+  const Instruction* write = written.builder().maker(without_reshapes(written));
+  const auto updates_before = [&](std::string_view op) {
+    return write != nullptr && write->op == op &&
+           without_reshapes(write->operands[0]).id() == without_reshapes(before).id();
+  };
+  if (updates_before("stablehlo.dynamic_update_slice")) {
+    const Value base = write->operands[0];
+    const Value update = write->operands[1];
+    const hlo::Values starts(write->operands.begin() + 2, write->operands.end());
+    const Value chosen = select(holds, update, dynamic_slice(base, starts, update.dims()));
+    return reshape(dynamic_update_slice(base, chosen, starts), written.dims());
+  }
+  if (updates_before("stablehlo.scatter")) {
+    Instruction scatter = *write;
+    scatter.results.clear();
+    scatter.operands[1] = select(holds, scatter.operands[1], -1);  // which XLA skips
+    return reshape(written.builder().emit(std::move(scatter), {write->results[0].type()})[0],
+                   written.dims());
+  }
+  return select(holds, written, before);
+}
 
 Value overwrite(const Op& op, Value x, Value update, const hlo::Values& starts) {
   if (!op.target().overwrites_early || x.dims() == update.dims() || !may_race(x, update)) {

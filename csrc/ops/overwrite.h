@@ -8,4 +8,8 @@ namespace torch_tpu::ops {
 /// dynamic_update_slice, for an update that may be computed from `x` itself.
 hlo::Value overwrite(const Op& op, hlo::Value x, hlo::Value update, const hlo::Values& starts);
 
+/// `written` if the scalar `holds`, and otherwise `before`. Where `written` replaces only a part of
+/// `before`, it costs that part and can stay in place.
+hlo::Value written_if(hlo::Value holds, hlo::Value written, hlo::Value before);
+
 }  // namespace torch_tpu::ops

@@ -44,6 +44,7 @@ Value Translation::withdraw_checks(size_t first, std::vector<Error>& faults) {
 
 hlo::Values Op::lower() {
   builder().set_location(translation_.scope + operation_.name);
+  for (Value tensor : tensors_) builder().mark_as_tensor(tensor);
   hlo::Values values;
   if (!operation_.expected.empty() &&
       std::ranges::none_of(operation_.expected, &hlo::Type::numel)) {

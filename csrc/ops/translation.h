@@ -29,6 +29,7 @@ class Translation {
   hlo::Value flag();
   /// Moves the checks from number `first` on to the end of `faults`, and gives a flag for those.
   hlo::Value withdraw_checks(size_t first, std::vector<Error>& faults);
+  const hlo::Values& checks() const { return checks_; }
   const std::vector<Error>& faults() const { return faults_; }
 
   /// Goes before the names of the ops that are lowered next.

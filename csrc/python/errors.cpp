@@ -1,6 +1,10 @@
 #include "python/errors.h"
 
 #include <torch/csrc/Exceptions.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
 
 #include "base/interruption.h"
 #include "device/bridge.h"
@@ -34,6 +38,22 @@ void run_signal_handlers() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+void tell_optimizers() {
+  const py::gil_scoped_acquire gil;
+  try {
+    py::module_::import("torch_tpu._optimizers").attr("take_back_undone_steps")();
+  } catch (py::error_already_set& error) {
+    error.discard_as_unraisable("taking back an optimizer's step");
+  }
+}
+
+// Python ignores an exception in an atexit function. This runs when all of Python has ended.
+void turn_success_into_failure(int status, void* /*unused*/) {
+  if (status != 0) return;
+  std::fflush(nullptr);
+  _exit(1);
+}
+
 }  // namespace
 
 void bind_errors(py::module_& m) {
@@ -44,6 +64,8 @@ void bind_errors(py::module_& m) {
       py::make_tuple(py::handle(PyExc_IndexError), py::handle(PyExc_RuntimeError)).ptr(), nullptr);
   m.attr("BoundsError") = py::handle(bounds_type);
   device::set_bounds_thrower([](const std::string& message) { throw BoundsError(message); });
+  device::set_undo_listener(&tell_optimizers);
+  m.def("fail_at_exit", [] { on_exit(&turn_success_into_failure, nullptr); });
   set_interruption_check(&run_signal_handlers);
   py::register_local_exception_translator(&translate);
 }

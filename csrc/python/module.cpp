@@ -93,6 +93,9 @@ void bind_runtime(py::module_& m) {
   m.def("device_memory", [](int index) { return Runtime::get().device(index).memory_bytes; });
   m.def("synchronize", &graph::synchronize, WithoutGil());
   m.def("finish", &graph::finish, WithoutGil());
+  m.def("recording_position", &graph::recording_position, WithoutGil());
+  m.def("note_optimizer_step", &graph::note_optimizer_step, WithoutGil());
+  m.def("take_undone_steps", &graph::take_undone);
   m.def("forget_sizes", &graph::forget_sizes, WithoutGil());
   m.def("forget_programs", &graph::forget_programs, WithoutGil());
   m.def("stats", &stats);
@@ -116,6 +119,7 @@ void bind_device(py::module_& m) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
   });
   m.attr("PRECISION_KEY") = device::kPrecisionKey;
+  m.def("note_precision_change", &device::note_precision_change);
   m.def("set_precision_objects", [](py::handle low, py::handle high, py::handle highest) {
     device::set_precision_objects({low.ptr(), high.ptr(), highest.ptr()});
   });

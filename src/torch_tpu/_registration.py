@@ -10,6 +10,7 @@ from torch_tpu import (
     _C,
     _accelerate_guard,
     _jax_guard,
+    _optimizers,
     _overrides,
     _platform,
     _process_group,
@@ -51,6 +52,7 @@ def register() -> None:
         sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _overrides.install()
+    _optimizers.install()
     _process_group.register()
     _accelerate_guard.install()
     _jax_guard.install()

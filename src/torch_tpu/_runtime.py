@@ -132,4 +132,5 @@ def _finish() -> None:
         except (IndexError, RuntimeError) as error:
             errors.append(error)
     if errors:
+        _C.fail_at_exit()
         raise errors[0]

@@ -2,9 +2,13 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
+import math
 import os
+import re
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -65,6 +69,10 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def _checksums(stored: dict[str, np.ndarray]) -> dict[str, int]:
+    return {name: zlib.crc32(x.reshape(-1).view(np.uint8).data) for name, x in stored.items()}
+
+
 @dataclasses.dataclass(frozen=True)
 class Archive:
     """The module's `main` takes the inputs, the weights in their order, and then any random words.
@@ -104,6 +112,7 @@ class Archive:
         metadata = {"format": _KIND, "version": str(FORMAT_VERSION)}
         metadata |= {"program": program, "sha256": _digest(program)}
         stored = {name: _storable(x) for name, x in self.weights.items()}
+        metadata["weights_crc32"] = json.dumps(_checksums(stored))
         # A save that fails leaves the earlier file whole.
         with tempfile.TemporaryDirectory(dir=Path(path).absolute().parent) as folder:
             safetensors.numpy.save_file(stored, Path(folder) / "new", metadata)
@@ -113,14 +122,21 @@ class Archive:
     def load(cls, path: str | os.PathLike[str]) -> "Archive":
         try:
             with safetensors.safe_open(path, "numpy") as file:
-                fields = _fields(path, file.metadata() or {})
-                fields["weights"] = {
-                    name: file.get_tensor(name).reshape(-1).view(dtype).reshape(shape)
-                    for name, dtype, shape in fields["weights"]
-                }
+                metadata = file.metadata() or {}
+                fields = _fields(path, metadata)
+                stored = {name: file.get_tensor(name) for name, _, _ in fields["weights"]}
         except safetensors.SafetensorError as error:
             raise FormatError(f"{path} is truncated, or is no exported program: {error}") from error
-        return cls(**fields)
+        # The first files of this version have no checksums.
+        if metadata.get("weights_crc32") not in (None, json.dumps(_checksums(stored))):
+            raise FormatError(f"{path} is damaged: its weights do not match their checksums")
+        fields["weights"] = {
+            name: _restored(path, name, stored[name], dtype, shape)
+            for name, dtype, shape in fields["weights"]
+        }
+        archive = cls(**fields)
+        _check_signature(path, archive)
+        return archive
 
 
 def _storable(array: np.ndarray) -> np.ndarray:
@@ -128,6 +144,44 @@ def _storable(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "c":
         return array.reshape(-1).view(array.real.dtype)
     return array if array.dtype.isbuiltin == 1 else array.view(f"u{array.itemsize}")
+
+
+def _restored(
+    path: str | os.PathLike[str], name: str, stored: np.ndarray, dtype: str, shape: list[int]
+) -> np.ndarray:
+    if stored.nbytes == np.dtype(dtype).itemsize * math.prod(shape):
+        weight = stored.reshape(-1).view(dtype).reshape(shape)
+        expected = _storable(weight)
+        if (expected.dtype, expected.shape) == (stored.dtype, stored.shape):
+            return weight
+    raise FormatError(
+        f"{path} does not fit its program: {name} is {stored.dtype} of shape "
+        f"{list(stored.shape)}, where the program takes {dtype} of shape {shape}"
+    )
+
+
+def _mlir_type(dtype: str, shape: Sequence[int]) -> str:
+    if dtype.startswith("float8_"):
+        element = "f8" + dtype.removeprefix("float8_").upper()
+    elif dtype.startswith("complex"):
+        element = f"complex<f{int(dtype.removeprefix('complex')) // 2}>"
+    else:
+        element = "i1" if dtype == "bool" else dtype.replace("float", "f").replace("int", "i")
+    return f"tensor<{'x'.join([*map(str, shape), element])}>"
+
+
+def _check_signature(path: str | os.PathLike[str], archive: Archive) -> None:
+    main = re.search(r"@main\((.*?)\) ->", archive.stablehlo)
+    taken = re.findall(r"tensor<[^ ,]*>", main[1]) if main else []
+    types = [*archive.inputs, *((x.dtype.name, x.shape) for x in archive.weights.values())]
+    given = [_mlir_type(*each) for each in types]
+    given += [_mlir_type("uint32", [archive.random_words])] * (archive.random_words > 0)
+    for index, (ours, theirs) in enumerate(itertools.zip_longest(given, taken)):
+        if ours != theirs:
+            raise FormatError(
+                f"{path} does not fit its program: argument {index} is {ours}, where the program "
+                f"takes {theirs}"
+            )
 
 
 def _fields(path: str | os.PathLike[str], metadata: dict[str, str]) -> dict[str, Any]:

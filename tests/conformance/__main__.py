@@ -16,26 +16,29 @@ from conformance.workers import ON_STRICT, run_in_parallel
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {"TORCH_TPU_FALLBACK": "warn", "TORCH_TPU_CACHE_DIR": "", "TPU_SKIP_MDS_QUERY": "1"}
-#: "plugin" runs on TORCH_TPU_PLATFORM, and "strict" on the strict plugin. "bounded" runs op_db's
-#: float32 samples padded, on the first. "v5e" has libtpu compile them, and runs only if asked for.
+#: "plugin" runs on TORCH_TPU_PLATFORM, "constants" the same with inputs that XLA can fold, and
+#: "strict" on the strict plugin. "bounded" runs op_db's float32 samples padded, and "traced" through
+#: torch.jit.trace. "v5e" has libtpu compile the programs, and runs only if asked for.
 STAGES = {
     "plugin": {"TORCH_TPU_TARGET": ""},
+    "constants": {"TORCH_TPU_TARGET": ""},
     "strict": {"TORCH_TPU_TARGET": "", **ON_STRICT},
     "bounded": {"TORCH_TPU_TARGET": ""},
+    "traced": {"TORCH_TPU_TARGET": ""},
     "v5e": {"TORCH_TPU_TARGET": "v5e"},
 }
-USUAL_STAGES = ["plugin", "strict", "bounded"]
+USUAL_STAGES = [stage for stage in STAGES if stage != "v5e"]
+#: These compile as users' programs do. The others skip XLA's optimisation of machine code.
+OPTIMISED_STAGES = ["plugin", "constants", "bounded"]
 
 
 def cases_of(stage, cases):
-    return [case for case in cases if stage != "bounded" or case.is_run_bounded()]
+    return [case for case in cases if stage not in ("bounded", "traced") or case.has_every_stage()]
 
 
 def options_for(stage, case, limit):
-    if stage == "bounded":
-        return {"limit": limit, "padded": True}
     if stage != "v5e":
-        return {"limit": limit, "variants": 4 if case.dtype == "float32" else 1}
+        return {"limit": limit, "variants": 4 if case.dtype == "float32" else 1, "stage": stage}
     known_slow = "compile time" in expected_failures(case)
     return {"limit": limit, "variants": 0, "most_seconds": None if known_slow else 10}
 
@@ -46,9 +49,13 @@ def parse():
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=USUAL_STAGES)
     parser.add_argument("--samples", type=int, help="at most so many an entry; default: all")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--quick", action="store_true", help="less optimisation; writes no page")
+    parser.add_argument("--cache", default="", help="a folder that keeps the compiled programs")
     parser.add_argument("--restart", action="store_true", help="forget the earlier results")
-    parser.add_argument("--results", type=Path, default=ROOT / "build" / "conformance.jsonl")
-    return parser.parse_args()
+    parser.add_argument("--results", type=Path, help="where they are kept; default: in build/")
+    args = parser.parse_args()
+    args.results = args.results or ROOT / "build" / f"conformance{'-quick' * args.quick}.jsonl"
+    return args
 
 
 def load(path):
@@ -90,7 +97,9 @@ def main():
         due = [case for case in cases_of(stage, cases) if not done(stage, case, args.samples)]
         print(f"{stage}: {len(due)} of {len(cases_of(stage, cases))} cases to run", flush=True)
         jobs = [(case, options_for(stage, case, limit(stage, case))) for case in due]
-        for case, outcome in run_in_parallel(jobs, args.jobs, ENVIRONMENT | STAGES[stage]):
+        environment = ENVIRONMENT | STAGES[stage] | {"TORCH_TPU_CACHE_DIR": args.cache}
+        quick = args.quick or stage not in OPTIMISED_STAGES
+        for case, outcome in run_in_parallel(jobs, args.jobs, environment, quick):
             outcomes[stage, str(case)] = outcome = outcome | {"samples": limit(stage, case)}
             with args.results.open("a") as results:
                 results.write("\n" + json.dumps([stage, str(case), outcome]))
@@ -99,7 +108,7 @@ def main():
             for surprise in found:
                 print(f"{stage} {case}, {surprise}\n", flush=True)
     print(f"{failed} cases did not go as expected")
-    if all(
+    if not args.quick and all(
         done(stage, case, args.samples)
         for stage in USUAL_STAGES
         for case in cases_of(stage, everything)

@@ -21,18 +21,20 @@ class Case(NamedTuple):
     def __str__(self):
         return "-".join(self)
 
-    def is_run_bounded(self):
+    def has_every_stage(self):
         kind = self.database, self.dtype
         return kind == ("op", "float32") and not expected_failures(self) & {"*", "forward"}
 
-    def run(self, limit, variants=0, most_seconds=None, padded=False):
+    def run(self, limit, variants=0, most_seconds=None, stage="plugin"):
         """`limit` samples forward and backward, or all; `variants` in each of the other ways."""
         _C.forget_sizes()
-        if padded:
-            return bounded.run(self.name, getattr(torch, self.dtype), limit)
-        database = DATABASES[self.database]
-        trials = database.trials(self.name, getattr(torch, self.dtype), limit, variants)
-        return run_trials(trials, most_seconds)
+        dtype = getattr(torch, self.dtype)
+        if stage == "bounded":
+            return bounded.run(self.name, dtype, limit)
+        if stage == "traced":
+            return run_trials(operators.traced_trials(self.name, dtype, limit))
+        trials = DATABASES[self.database].trials(self.name, dtype, limit, variants)
+        return run_trials(trials, most_seconds, as_constants=stage == "constants")
 
 
 def all_cases():

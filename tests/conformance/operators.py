@@ -109,6 +109,21 @@ def _call_with_out(entry, sample, place, strided):
     yield shown(entry.name, out, first, args, kwargs)
 
 
+def _call_traced(entry, sample, place):
+    """A trace taken on other values, called on the sample's."""
+    given = _arguments(entry, sample, place)
+    inputs = {id(x): x.detach() for x in tensors_in(given)}
+
+    def call(*tensors):
+        known = dict(zip(inputs, tensors, strict=True))
+        first, args, kwargs = tree_map_only(torch.Tensor, lambda x: known[id(x)], given)
+        return tuple(tensors_in(entry.op(first, *args, **kwargs)))
+
+    examples = [x * 0.5 if x.is_floating_point() else x.clone() for x in inputs.values()]
+    results = torch.jit.trace(call, tuple(examples), check_trace=False)(*inputs.values())
+    yield shown(entry.name, results if len(results) > 1 else results[0], *given)
+
+
 def _permuted(x):
     """The same values in channels-last order, or with the order of the axes reversed."""
     order = [0, *range(2, x.dim()), 1] if x.dim() in (4, 5) else list(reversed(range(x.dim())))
@@ -149,6 +164,13 @@ def _trial(name, dtype, sample, aspects, call=_call, **options):
 
 def plain_trial(name, dtype, sample):
     return _trial(name, dtype, sample, _passes(name, dtype))
+
+
+def traced_trials(name, dtype, limit):
+    """Those that the CPU cannot trace are left out."""
+    samples = [s for s in samples_of(name, dtype) if any(x.numel() for x in tensors_in(s.input))]
+    for sample in some(samples, limit, name):
+        yield _trial(name, dtype, sample, ("traced",), _call_traced, checks_errors=False)
 
 
 def trials(name, dtype, limit, variants):

@@ -76,7 +76,7 @@ def _tables(cases, outcomes):
         f"{_samples(outcomes, 'strict', single)} in float32, and "
         f"{_samples(outcomes, 'strict', others)} in the others.",
         table(header.split(","), rows),
-        *_padded([case for case in cases if case.is_run_bounded()], outcomes),
+        *_padded([case for case in cases if case.has_every_stage()], outcomes),
         "### Ops that run on the CPU",
         table(
             ["Ops", "Dtypes", "Reason"],

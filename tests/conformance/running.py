@@ -45,8 +45,9 @@ def _as_reference(default=torch.float32):
 class Run:
     """One trial, on the CPU at once and on the device a stage at a time."""
 
-    def __init__(self, trial):
+    def __init__(self, trial, as_constants):
         self.trial = trial
+        self._place = functools.partial(Place, DEVICE, as_constants=as_constants)
         self.expected, self.raised = [], None
         try:
             with _as_reference():
@@ -60,7 +61,7 @@ class Run:
         self.reset()
 
     def reset(self):
-        self.stages = self.trial.stages(Place(DEVICE))
+        self.stages = self.trial.stages(self._place())
         self.actual, self.failures, self.fallbacks, self.bounded = [], {}, {}, []
         self.broke = False
 
@@ -115,7 +116,7 @@ class Run:
                             compare_strides(ours, theirs)
                 if self.trial.agreement == "seeded" and aspect == "forward":
                     torch.manual_seed(0)
-                    again = next(self.trial.stages(Place(DEVICE)))
+                    again = next(self.trial.stages(self._place()))
                     for ours, theirs in zip(again, actual, strict=True):
                         torch.testing.assert_close(ours.cpu(), theirs.cpu(), equal_nan=True)
 
@@ -142,13 +143,13 @@ def _run_together(runs, most_seconds):
         runs[0].failures["compile time"] = f"{seconds:.0f} s\n{runs[0].trial.label[:400]}"
 
 
-def run_trials(trials, most_seconds=None):
+def run_trials(trials, most_seconds=None, as_constants=False):
     """`most_seconds` limits the time that the programs of one trial may take to compile."""
     outcome = Outcome()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trials = iter(trials)
-        while runs := [Run(trial) for trial in itertools.islice(trials, GROUP)]:
+        while runs := [Run(trial, as_constants) for trial in itertools.islice(trials, GROUP)]:
             groups = [[run] for run in runs if run.raised]
             groups.append([run for run in runs if run.aspects and not run.raised])
             for group in filter(None, groups):

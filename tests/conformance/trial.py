@@ -8,11 +8,18 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 
+def constant(tensor, device):
+    """Its values on the device, as part of a program's text and not as an argument."""
+    digits = tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes().hex()
+    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    return torch.ops.torch_tpu.constant_(blank, digits)
+
+
 class Place:
     """Copies a trial's arguments, keeping their strides and the memory that they share."""
 
-    def __init__(self, device, widen=False):
-        self.device, self.widen = device, widen
+    def __init__(self, device, widen=False, as_constants=False):
+        self.device, self.widen, self._as_constants = device, widen, as_constants
         self._storages, self._tensors = {}, {}
 
     def __call__(self, arguments):
@@ -40,7 +47,10 @@ class Place:
         key = storage._cdata, tensor.dtype
         if key not in self._storages:
             flat = torch.empty(0, dtype=tensor.dtype).set_(storage.clone())
-            self._storages[key] = flat.to(self.device, self._dtype(tensor.dtype))
+            if self._as_constants:
+                self._storages[key] = constant(flat, self.device)
+            else:
+                self._storages[key] = flat.to(self.device, self._dtype(tensor.dtype))
         moved = self._storages[key].as_strided(
             tensor.shape, tensor.stride(), tensor.storage_offset()
         )

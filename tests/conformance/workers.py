@@ -21,9 +21,10 @@ QUICK_COMPILES = [
 ]
 
 
-def _serve(connection, environment):
+def _serve(connection, environment, quick):
     os.environ.update(environment)
-    if os.environ["TORCH_TPU_PLATFORM"].endswith("strict_plugin.so"):  # it has no such options
+    # The strict plugin has no such options.
+    if quick and os.environ["TORCH_TPU_PLATFORM"].endswith("strict_plugin.so"):
         flags = (f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILES)
         os.environ["XLA_FLAGS"] = " ".join(flags)
     import torch
@@ -31,7 +32,7 @@ def _serve(connection, environment):
     from torch_tpu import _platform, _settings
 
     plugin = _platform.prepare_plugin(_settings.read())
-    if os.environ["TORCH_TPU_PLATFORM"] == "cpu":
+    if quick and os.environ["TORCH_TPU_PLATFORM"] == "cpu":
         plugin.compile_options.extend(QUICK_COMPILES)
     with mock.patch.object(_platform, "prepare_plugin", return_value=plugin):
         torch.tpu.init()
@@ -42,14 +43,14 @@ def _serve(connection, environment):
 
 
 class Worker:
-    def __init__(self, environment):
-        self._environment, self._process = environment, None
+    def __init__(self, environment, quick=True):
+        self._environment, self._quick, self._process = environment, quick, None
 
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         self._process = context.Process(
-            target=_serve, args=(theirs, self._environment), daemon=True
+            target=_serve, args=(theirs, self._environment, self._quick), daemon=True
         )
         self._process.start()
         theirs.close()
@@ -77,9 +78,9 @@ class Worker:
         return outcome | {"seconds": round(time.monotonic() - started, 2)}
 
 
-def run_in_parallel(jobs, processes, environment):
+def run_in_parallel(jobs, processes, environment, quick=True):
     """Yields each job's case and outcome, in order. A job is a case and the options of its run."""
-    workers = [Worker(environment) for _ in range(processes)]
+    workers = [Worker(environment, quick) for _ in range(processes)]
     idle = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)

@@ -47,7 +47,11 @@ def precision(level: Precision) -> Iterator[None]:
     if not isinstance(level, Precision):
         raise TypeError(f"Expected a torch.tpu.Precision, but got {level!r}")
     with in_context(_C.PRECISION_KEY, level):
-        yield
+        _C.note_precision_change()
+        try:
+            yield
+        finally:
+            _C.note_precision_change()
 
 
 @contextlib.contextmanager

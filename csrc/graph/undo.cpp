@@ -1,0 +1,93 @@
+#include "graph/undo.h"
+
+#include <algorithm>
+
+#include "graph/storage.h"
+
+namespace torch_tpu::graph {
+namespace {
+
+// A batch norm counts its batches just before its own op.
+bool counts_for(const Node& node, const Node& next) {
+  const hlo::Type& type = node.operation->results[0];
+  return next.taped && type.rank() == 0 && is_integer(type.dtype);
+}
+
+int64_t bytes_of(const Node* node) { return node->operation->results[0].bytes(); }
+
+// Adds the nodes that use the result of a marked one.
+std::vector<bool> with_dependents(const Cut& cut, std::vector<bool> marked) {
+  std::vector<bool> of_value;
+  const auto is_marked = [&](const Array* operand) {
+    return (operand->slot & Cut::kInput) == 0 && of_value[operand->slot];
+  };
+  for (size_t i = 0; i < cut.nodes.size(); ++i) {
+    marked[i] = marked[i] || std::ranges::any_of(cut.nodes[i]->operands, is_marked);
+    of_value.resize(of_value.size() + cut.nodes[i]->results.size(), marked[i]);
+  }
+  return marked;
+}
+
+// Whether most of the memory is for what comes after the step, such as an evaluation.
+bool is_outweighed(const Cut& cut, const Trace& trace) {
+  size_t end = trace.optimizer_steps.empty() ? 0 : trace.optimizer_steps.back().end;
+  const auto is_parameter = [](const Array* result) {
+    return result != nullptr && result->written_to != nullptr && result->written_to->is_parameter;
+  };
+  for (const Node* node : cut.nodes) {
+    if (node->taped || node->backward || std::ranges::any_of(node->results, is_parameter))
+      end = std::max(end, node->position + 1);
+  }
+  int64_t excess = 0;
+  for (const Node* node : cut.nodes) excess += (node->position < end ? -1 : 1) * bytes_of(node);
+  return excess > 0;
+}
+
+}  // namespace
+
+std::vector<bool> step_nodes(const Cut& cut, size_t from) {
+  std::vector<bool> marked;
+  for (size_t i = 0; i < cut.nodes.size(); ++i) {
+    const Node& node = *cut.nodes[i];
+    if (node.backward) from = std::min(from, node.position);
+    // An optimizer's first zeros are its state before the step.
+    const bool late = node.position >= from && !node.operands.empty();
+    marked.push_back(late || node.taped ||
+                     (i + 1 < cut.nodes.size() && counts_for(node, *cut.nodes[i + 1])));
+  }
+  return with_dependents(cut, std::move(marked));
+}
+
+void undo_step(Trace& trace, const Error& error) {
+  const Cut cut(trace.nodes_before(trace.end()));
+  const bool too_large = error.kind() == Error::Kind::OutOfMemory && !cut.nodes.empty();
+  std::vector<bool> undone(cut.nodes.size());
+  if (!too_large || !is_outweighed(cut, trace)) {
+    size_t from = SIZE_MAX;
+    for (const Trace::OptimizerStep& step : trace.optimizer_steps) {
+      from = std::min(from, step.begin);
+      note_undone({&step.ticket, 1});
+    }
+    undone = step_nodes(cut, from);
+  }
+  if (too_large) {
+    undone[std::ranges::max_element(cut.nodes, {}, bytes_of) - cut.nodes.begin()] = true;
+    undone = with_dependents(cut, std::move(undone));
+  }
+  std::vector<bool> lost;
+  for (size_t i = 0; i < cut.nodes.size(); ++i)
+    lost.resize(lost.size() + cut.nodes[i]->results.size(), undone[i]);
+
+  std::vector<Array*> last_good(cut.values.size());
+  std::vector<std::pair<Storage*, ArrayRef>> restored;
+  for (const Cut::Write& write : cut.writes()) {
+    if (!lost[write.value]) continue;
+    const bool good = (write.before & Cut::kInput) != 0 || !lost[write.before];
+    Array* earlier = last_good[write.value] = good ? cut.at(write.before) : last_good[write.before];
+    Storage* storage = cut.values[write.value]->written_to;
+    if (storage != nullptr && earlier != nullptr) restored.emplace_back(storage, earlier);
+  }
+  for (const auto& [storage, value] : restored) storage->assign(value.get());
+}
+
+}  // namespace torch_tpu::graph

@@ -1,0 +1,18 @@
+// What becomes of a training step that cannot be launched: the tensors that it wrote get their
+// earlier values back.
+#pragma once
+
+#include "graph/cut.h"
+#include "graph/trace.h"
+
+namespace torch_tpu::graph {
+
+/// For each node, whether it is part of a training step: autograd has recorded it, it comes after
+/// a backward pass has begun or lies at or after `from`, or it uses the result of such a node.
+std::vector<bool> step_nodes(const Cut& cut, size_t from = SIZE_MAX);
+
+/// Undoes the step in a trace that has met `error`. If memory ran out, it also undoes the writes
+/// that need the largest tensor, which could never be read, and only those if the step is small.
+void undo_step(Trace& trace, const Error& error);
+
+}  // namespace torch_tpu::graph

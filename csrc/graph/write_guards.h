@@ -1,0 +1,41 @@
+// Keeps a failed check from changing the tensors that outlive its program.
+//
+// A write takes effect only if the checks that its value depends on have passed. One that is part
+// of a training step needs all the step's checks.
+#pragma once
+
+#include <map>
+
+#include "graph/cut.h"
+#include "ops/translation.h"
+
+namespace torch_tpu::graph {
+
+class WriteGuards {
+ public:
+  WriteGuards(const Cut& cut, ops::Translation& translation, const hlo::Values& inputs);
+
+  /// Call it when node `index` has been lowered, and has added its results to `values`.
+  void after_node(size_t index, hlo::Values& values);
+
+  /// How many of the program's first checks are the step's.
+  size_t step_checks() const { return step_checks_; }
+
+ private:
+  hlo::Value value_at(uint32_t slot, const hlo::Values& values) const;
+
+  const Cut& cut_;
+  ops::Translation& translation_;
+  const hlo::Values& inputs_;
+  std::vector<bool> in_step_;
+  size_t step_check_end_ = 0;  // one more than the index of the step's last node with a check
+  size_t step_checks_ = 0;
+
+  size_t next_check_ = 0, next_write_ = 0;
+  hlo::Values passed_;  // for each value, the checks behind it; absent if there are none
+  hlo::Value step_passed_;
+  /// The values that were written before the step's last check, and what they replaced.
+  std::map<uint32_t, hlo::Value> early_;
+};
+
+}  // namespace torch_tpu::graph

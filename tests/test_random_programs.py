@@ -102,7 +102,7 @@ def random_alias_write(rng, x):
 
 
 class Program:
-    """Each tensor is a pair: on the CPU, and on the device. Their values are small whole numbers."""
+    """Each tensor is a pair: on the CPU, and on the device. Their values are whole numbers."""
 
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)

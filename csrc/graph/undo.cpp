@@ -71,7 +71,11 @@ void undo_step(Trace& trace, const Error& error) {
     undone = step_nodes(cut, from);
   }
   if (too_large) {
-    undone[std::ranges::max_element(cut.nodes, {}, bytes_of) - cut.nodes.begin()] = true;
+    const auto largest = std::ranges::max_element(cut.nodes, {}, bytes_of);
+    const auto is_smaller = [&](const Array* input) {
+      return input->type->bytes() < bytes_of(*largest);
+    };
+    if (std::ranges::all_of(cut.inputs, is_smaller)) undone[largest - cut.nodes.begin()] = true;
     undone = with_dependents(cut, std::move(undone));
   }
   std::vector<bool> lost;

@@ -11,8 +11,9 @@ namespace torch_tpu::graph {
 /// a backward pass has begun or lies at or after `from`, or it uses the result of such a node.
 std::vector<bool> step_nodes(const Cut& cut, size_t from = SIZE_MAX);
 
-/// Undoes the step in a trace that has met `error`. If memory ran out, it also undoes the writes
-/// that need the largest tensor, which could never be read, and only those if the step is small.
+/// Undoes the step in a trace that has met `error`. If memory ran out, a step stays that is smaller
+/// than what follows it. A tensor larger than every input is then taken for the cause, and the
+/// writes that need it are undone too, since they could never be read.
 void undo_step(Trace& trace, const Error& error);
 
 }  // namespace torch_tpu::graph

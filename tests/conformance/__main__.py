@@ -17,8 +17,8 @@ from conformance.workers import ON_STRICT, run_in_parallel
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {"TORCH_TPU_FALLBACK": "warn", "TORCH_TPU_CACHE_DIR": "", "TPU_SKIP_MDS_QUERY": "1"}
 #: "plugin" runs on TORCH_TPU_PLATFORM, "constants" the same with inputs that XLA can fold, and
-#: "strict" on the strict plugin. "bounded" runs op_db's float32 samples padded, and "traced" through
-#: torch.jit.trace. "v5e" has libtpu compile the programs, and runs only if asked for.
+#: "strict" on the strict plugin. "bounded" runs op_db's float32 samples padded, and "traced"
+#: through torch.jit.trace. "v5e" has libtpu compile the programs, and runs only if asked for.
 STAGES = {
     "plugin": {"TORCH_TPU_TARGET": ""},
     "constants": {"TORCH_TPU_TARGET": ""},

@@ -58,10 +58,11 @@ bool prepare_indices(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     if (!item.isTensor() || !item.toTensor().defined()) {
       positions.push_back(std::nullopt);
     } else if (const at::Tensor& index = item.toTensor(); is_mask(index)) {
-      if (index.scalar_type() == at::kByte)
+      if (index.scalar_type() == at::kByte) {
         TORCH_WARN(
             "indexing with dtype torch.uint8 is now deprecated, please use a dtype torch.bool "
             "instead.");
+      }
       check_mask(index, self, std::ssize(positions));
       const at::Tensor found = index.nonzero().to(self.device());
       for (int64_t i = 0; i < index.dim(); ++i) positions.push_back(found.select(1, i));

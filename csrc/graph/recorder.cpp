@@ -343,15 +343,16 @@ void note_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes
 
 int64_t pinned_bytes(int device) {
   const Lock lock = lock_graph();
-  std::unordered_set<const Array*> pinned;
+  std::unordered_set<const Array*> seen;
+  int64_t bytes = 0;
   for (const std::shared_ptr<Trace>& trace : Trace::all()) {
     if (trace->device() != device || trace->active()) continue;
-    for (const Node* node : trace->nodes_before(trace->end()))
-      pinned.insert(node->operands.begin(), node->operands.end());
-  }
-  int64_t bytes = 0;
-  for (const Array* array : pinned) {
-    if (array->buffer && array->holders == 0) bytes += array->type->bytes();
+    for (const Node* node : trace->nodes_before(trace->end())) {
+      for (const Array* array : node->operands) {
+        if (array->buffer && array->holders == 0 && seen.insert(array).second)
+          bytes += array->type->bytes();
+      }
+    }
   }
   return bytes;
 }

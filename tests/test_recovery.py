@@ -200,6 +200,53 @@ def test_each_one_of_a_run_fails_in_turn(kind, tmp_path):
     assert int(printed) >= {"compile": 2, "allocation": 40, "launch": 4}[kind]
 
 
+@pytest.mark.full
+def test_accelerate_and_lightning_find_a_batch_size(tmp_path):
+    on_strict(
+        f"""
+        import accelerate, lightning
+        from test_recovery import Training
+        from torch_tpu.integrations.lightning import TPUStrategy
+
+        training, alone = Training(), Training(device="cpu")
+
+        @accelerate.find_executable_batch_size(
+            starting_batch_size=1 << 13, reduce_batch_size_fn=iter([1 << 12, 1 << 9]).__next__
+        )
+        def train(rows):
+            training.step(0, rows=rows, square=True).item()
+            return rows
+
+        alone.step(0, rows=train(), square=True)
+        assert_matches(list(training.model.parameters()), list(alone.model.parameters()))
+
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.batch_size, self.layer = 1, torch.nn.Linear(4, 4)
+
+            def training_step(self, x):
+                y = self.layer(x)
+                return ((y @ y.T).softmax(-1) @ y).square().mean()
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+
+            def train_dataloader(self):
+                return torch.utils.data.DataLoader(torch.randn(1 << 15, 4), self.batch_size)
+
+        module = Module()
+        before = module.layer.weight.detach().clone()
+        os.chdir("{tmp_path}")
+        trainer = lightning.Trainer(strategy=TPUStrategy(), logger=False)
+        tuner = lightning.pytorch.tuner.Tuner(trainer)
+        assert 512 <= tuner.scale_batch_size(module, init_val=1024, steps_per_trial=2) < 4096
+        assert_matches(module.layer.weight, before, rtol=0, atol=0)
+        """,
+        STRICT_PLUGIN_MEMORY=50_000_000,
+    )
+
+
 def test_a_step_that_halts_names_the_cause_in_every_tensor():
     on_strict(
         """

@@ -134,7 +134,8 @@ void raise(const Error& error) {
     case Error::Kind::NotImplemented:
       C10_THROW_ERROR(NotImplementedError, error.what());
     case Error::Kind::OutOfMemory:
-      C10_THROW_ERROR(OutOfMemoryError, error.what());
+      // Accelerate knows the error by CUDA's words, full stop included.
+      C10_THROW_ERROR(OutOfMemoryError, str("tpu out of memory. The cause: ", error.what()));
     case Error::Kind::Distributed:
       C10_THROW_ERROR(DistBackendError, error.what());
     default:

@@ -45,7 +45,7 @@ void check_room(int index, int64_t bytes) {
   Device& device = Runtime::get().device(index);
   if (bytes < std::min(kSmallLaunch, device.memory_bytes >> 10) || has_room(device, bytes)) return;
   device.queue.await_all();
-  require<Error::Kind::OutOfMemory>(has_room(device, bytes), "tpu out of memory: it needs ", bytes,
+  require<Error::Kind::OutOfMemory>(has_room(device, bytes), "it needs ", bytes,
                                     " bytes beside its inputs, which is more than is free");
 }
 

@@ -45,8 +45,7 @@ std::string culprit(const Operations& operations) {
 // The CPU plugin would allocate whatever a program asks for, and have the process killed.
 void check_memory(const Program& program, const Device& device) {
   const int64_t bytes = program.code->loaded->memory.total();
-  require<Error::Kind::OutOfMemory>(bytes <= device.memory_bytes,
-                                    "tpu out of memory: ", *program.name, " needs ", bytes,
+  require<Error::Kind::OutOfMemory>(bytes <= device.memory_bytes, *program.name, " needs ", bytes,
                                     " bytes, and the device has ", device.memory_bytes);
 }
 

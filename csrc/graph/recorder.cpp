@@ -85,10 +85,9 @@ void prepare_to_record(Lock& lock, const Trace& trace, std::span<const View> ope
 
 void check_fits(Device& device, const View& view) {
   if (Simulation::current() != nullptr) return;
-  require<Error::Kind::OutOfMemory>(view.storage->bytes() <= device.memory_bytes,
-                                    "tpu out of memory: a tensor of shape ", view.sizes, " needs ",
-                                    view.storage->bytes(), " bytes, and the device has ",
-                                    device.memory_bytes);
+  require<Error::Kind::OutOfMemory>(
+      view.storage->bytes() <= device.memory_bytes, "a tensor of shape ", view.sizes, " needs ",
+      view.storage->bytes(), " bytes, and the device has ", device.memory_bytes);
 }
 
 void note_initial_state(std::span<const View> operands, std::span<const View> results) {

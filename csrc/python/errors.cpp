@@ -1,6 +1,7 @@
 #include "python/errors.h"
 
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -8,6 +9,7 @@
 
 #include "base/interruption.h"
 #include "device/bridge.h"
+#include "graph/trace.h"
 
 namespace py = pybind11;
 
@@ -47,6 +49,17 @@ void tell_optimizers() {
   }
 }
 
+bool failed_to_launch(const at::Tensor& tensor) {
+  if (!device::on_device(tensor) || !tensor.has_storage() ||
+      tensor.key_set().has(c10::DispatchKey::Python)) {
+    return false;
+  }
+  const graph::Storage& storage = device::storage_of(tensor.storage());
+  const graph::Lock lock = graph::lock_graph();
+  return storage.pending() &&
+         storage.value()->producer->trace->kind() == graph::Trace::Kind::Failed;
+}
+
 // Python ignores an exception in an atexit function. This runs when all of Python has ended.
 void turn_success_into_failure(int status, void* /*unused*/) {
   if (status != 0) return;
@@ -65,6 +78,7 @@ void bind_errors(py::module_& m) {
   m.attr("BoundsError") = py::handle(bounds_type);
   device::set_bounds_thrower([](const std::string& message) { throw BoundsError(message); });
   device::set_undo_listener(&tell_optimizers);
+  m.def("failed_to_launch", &failed_to_launch, py::call_guard<py::gil_scoped_release>());
   m.def("fail_at_exit", [] { on_exit(&turn_success_into_failure, nullptr); });
   set_interruption_check(&run_signal_handlers);
   py::register_local_exception_translator(&translate);

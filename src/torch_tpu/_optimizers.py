@@ -37,6 +37,10 @@ _thread = threading.local()
 
 def _take_back(step: _Step, optimizer: Optimizer) -> None:
     updated = set(step.updated)
+    # Gradients that were never computed would raise again, even in `model.cpu()`.
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        if parameter.grad is not None and _C.failed_to_launch(parameter.grad):
+            parameter.grad = None
     for index, (parameter, state) in enumerate(list(optimizer.state.items())):
         count = state.get("step")
         on_device = isinstance(count, torch.Tensor) and count.device.type == "tpu"

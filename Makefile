@@ -3,7 +3,6 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/editable
-SANITIZED := build/sanitized
 packages = "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')"
 STRICT := $(CURDIR)/build/strict_plugin.so
 CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
@@ -14,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 .PHONY: build strict-plugin demo pretrained test test-strict test-full test-tpu-compiler \
-  test-torch-range test-sanitized conformance zoo lint format bench clean
+  test-torch-range test-sanitized test-threads conformance zoo lint format bench clean
 
 build: .venv/.installed
 	cmake --build $(BUILD)
@@ -54,16 +53,27 @@ test-full: test-strict
 test-torch-range: build strict-plugin .venv/.dev
 	$(BIN)/python -m pytest tests/test_packaging.py $(ARGS)
 
-# An environment of its own sees the packages of .venv, and holds the instrumented build. Leaks are
-# not reported, since Python, PyTorch and XLA all keep memory to the end.
+# An environment in folder $(1) sees the packages of .venv, and holds a build with the option $(2).
+define install_instrumented
+	$(BIN)/python -m venv --without-pip $(1)
+	echo $(call packages,.venv) > $(call packages,$(1))/shared.pth
+	$(1)/bin/python -m pip install --quiet --no-build-isolation --no-deps --ignore-installed . \
+	  -C build-dir=$(1)/cmake -C cmake.define.$(2)=ON -C install.strip=false
+endef
+preload = LD_PRELOAD="$$($(CXX) -print-file-name=$(1)) $$($(CXX) -print-file-name=libstdc++.so)"
+INSTRUMENTED_TESTS = -m pytest -n $(JOBS) -m 'not full' --capture=sys
+
+# Leaks are not reported, since Python, PyTorch and XLA all keep memory to the end.
 test-sanitized: strict-plugin .venv/.dev
-	$(BIN)/python -m venv --without-pip $(SANITIZED)
-	echo $(call packages,.venv) > $(call packages,$(SANITIZED))/shared.pth
-	$(SANITIZED)/bin/python -m pip install --quiet --no-build-isolation --no-deps --ignore-installed . \
-	  -C build-dir=$(SANITIZED)/cmake -C cmake.define.TORCH_TPU_SANITIZE=ON -C install.strip=false
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
-	  $(SANITIZED)/bin/python -m pytest -n $(JOBS) -m 'not full' --capture=sys @tests/core.txt $(ARGS)
+	$(call install_instrumented,build/sanitized,TORCH_TPU_SANITIZE)
+	$(call preload,libasan.so) ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	  build/sanitized/bin/python $(INSTRUMENTED_TESTS) @tests/core.txt @tests/wider.txt $(ARGS)
+
+test-threads: strict-plugin .venv/.dev
+	$(call install_instrumented,build/threads,TORCH_TPU_SANITIZE_THREADS)
+	$(call preload,libtsan.so) \
+	  TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1 die_after_fork=0" \
+	  build/threads/bin/python $(INSTRUMENTED_TESTS) @tests/threads.txt $(ARGS)
 
 # Every sample of PyTorch's test databases, on the default plugin and on the strict one.
 conformance: build strict-plugin .venv/.dev

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DEVICE, assert_matches, count, start_script, to_host
+from support import DEVICE, assert_matches, count, run_script, start_script, to_host
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -213,3 +213,23 @@ def test_the_bad_index_of_a_thread_that_has_ended_is_raised_by_synchronize():
     assert not read_fails(table + 1)
     with pytest.raises(IndexError):
         torch.tpu.synchronize()
+    with ThreadPoolExecutor(1) as pool:
+        later = table + 2
+        assert not read_fails(later)
+        assert not pool.submit(lambda: read_fails(later * 2)).result()
+
+
+def test_threads_that_end_with_the_process():
+    """Each leaves a block just before the exit, when Python no longer lets a thread free objects."""
+    run_script(
+        """
+        import threading
+        together = threading.Barrier(32)
+        def work():
+            with torch.tpu.precision(torch.tpu.Precision.HIGH), torch.tpu.distributed.spmd_safe():
+                torch.ones(2).to("tpu").sum().item()
+            together.wait()
+        for _ in range(32):
+            threading.Thread(target=work).start()
+        """
+    )

@@ -164,7 +164,7 @@ class Program:
         assert_matches(self.weights[1], self.weights[0], rtol=0, atol=0)
 
 
-SEEDS = [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 30)) for seed in range(1000)]
+SEEDS = [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 8)) for seed in range(1000)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -17,6 +17,7 @@ namespace torch_tpu::device {
 namespace {
 
 using hlo::Precision;
+using Objects = at::impl::ThreadLocalPythonObjects;
 
 std::array<const void*, 3> precision_objects{};
 
@@ -24,13 +25,6 @@ thread_local uint64_t first_node_of_block = 0;
 
 const void* spmd_object = nullptr;
 thread_local bool spmd_suspended = false;
-
-const void* object_in_context(const std::string& key) {
-  using Objects = at::impl::ThreadLocalPythonObjects;
-  if (!Objects::contains(key)) return nullptr;
-  const auto& object = Objects::get(key);
-  return object->ptr(&object->pyinterpreter());
-}
 
 std::optional<Precision> precision_in_context() {
   static const std::string key = kPrecisionKey;
@@ -54,7 +48,6 @@ Digest key_of_node(const torch::autograd::Node& node) {
 // Autograd's thread lets go of a pass's Python objects just after the caller has gone on. If that
 // frees one while Python is exiting, the process aborts. So they are kept until the next pass.
 void keep_python_objects(int64_t task) {
-  using Objects = at::impl::ThreadLocalPythonObjects;
   thread_local int64_t last_task = -1;
   if (std::exchange(last_task, task) == task) return;
   static std::mutex mutex;
@@ -88,6 +81,14 @@ graph::Origin current_origin() {
       .recomputed = task >= 0 && c10::GradMode::is_enabled(),
       .site = graph::watcher().wants_sites.load(std::memory_order_relaxed) ? current_site() : 0};
 }
+
+PyObject* object_in_context(const std::string& key) {
+  if (!Objects::contains(key)) return nullptr;
+  const auto& object = Objects::get(key);
+  return object ? object->ptr(&object->pyinterpreter()) : nullptr;
+}
+
+void clear_in_context(const std::string& key) { Objects::set(key, nullptr); }
 
 void set_precision_objects(const std::array<const void*, 3>& objects) {
   precision_objects = objects;

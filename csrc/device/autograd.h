@@ -1,8 +1,11 @@
 // What a kernel needs to know of the autograd call around it.
 #pragma once
 
+#include <c10/util/python_stub.h>
+
 #include <array>
 #include <optional>
+#include <string>
 
 #include "graph/node.h"
 #include "hlo/ops.h"
@@ -12,8 +15,13 @@ namespace torch_tpu::device {
 /// That of an op called now, before its operands are known.
 graph::Origin current_origin();
 
-/// The key under which Python keeps the innermost `torch.tpu.precision` in PyTorch's thread-local
-/// objects, which autograd hands on to its threads.
+/// One of PyTorch's thread-local objects, which autograd hands on to its threads, or null.
+PyObject* object_in_context(const std::string& key);
+/// Leaves no object there. A thread would free even None after Python has seen it end, which aborts
+/// the process if Python is exiting by then.
+void clear_in_context(const std::string& key);
+
+/// The key under which Python keeps the innermost `torch.tpu.precision` among those objects.
 inline constexpr const char* kPrecisionKey = "torch_tpu.precision";
 
 /// The Python objects that stand for each hlo::Precision there. They are only compared.

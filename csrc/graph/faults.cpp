@@ -34,7 +34,8 @@ void Faults::add(const Error& error, uint64_t launch, Audience audience) {
 
 void Faults::share(const Provenance& source, ThreadId thread) {
   for (Fault& fault : faults_) {
-    if (fault.launch < source.until && fault.audience.includes(source.thread))
+    // What a thread makes after it has been told is its own affair.
+    if (fault.launch < source.until && has(fault.audience.waiting_, source.thread))
       fault.audience.add(thread);
   }
 }

@@ -131,8 +131,8 @@ void Queue::drain() {
 }
 
 void Queue::finish() {
-  await_all();
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  if (!stuck()) retire_before(pushed_, lock);  // a timeout has been thrown where it was found
   faults_.throw_untold();
 }
 

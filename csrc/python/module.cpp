@@ -118,6 +118,11 @@ void bind_device(py::module_& m) {
   m.def("default_generator", [](c10::DeviceIndex index) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
   });
+  m.def("object_in_context", [](const std::string& key) {
+    PyObject* object = device::object_in_context(key);
+    return py::reinterpret_borrow<py::object>(object == nullptr ? Py_None : object);
+  });
+  m.def("clear_in_context", &device::clear_in_context);
   m.attr("PRECISION_KEY") = device::kPrecisionKey;
   m.def("note_precision_change", &device::note_precision_change);
   m.def("set_precision_objects", [](py::handle low, py::handle high, py::handle highest) {

@@ -21,6 +21,8 @@ from torch_tpu import _C
 _OURS = (str(Path(__file__).parent) + os.sep, str(Path(torch.__file__).parent) + os.sep, "<frozen")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SAME_OPS_COMPILED, _ANY_COMPILED = 6, 32
+#: A scope's name may hold the step's number. Past this many sites, new ones are only their lines.
+_MOST_SITES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ def current() -> Site:
 def _current_number() -> int:
     site = current()
     with _lock:
+        if len(sites) >= _MOST_SITES and site not in _numbers:
+            site = Site(site.file, site.line)
         if site not in _numbers:
             sites.append(site)
             _numbers[site] = _C.add_site(site.label)
@@ -95,10 +99,11 @@ def _current_number() -> int:
 
 def _warn_of_recompiles(event: _C.Event, site: Site) -> None:
     line = site.file, site.line
+    if line in _warned:
+        return
     _compiles[line] += 1
     _compiles[line, event.form] += not event.padded
-    often = _compiles[line] >= _ANY_COMPILED or _compiles[line, event.form] >= _SAME_OPS_COMPILED
-    if often and line not in _warned:
+    if _compiles[line] >= _ANY_COMPILED or _compiles[line, event.form] >= _SAME_OPS_COMPILED:
         _warned.add(line)
         message = (
             f"torch_tpu: this line has compiled {_compiles[line]} programs. To see what keeps "

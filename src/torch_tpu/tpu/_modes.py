@@ -57,9 +57,12 @@ def precision(level: Precision) -> Iterator[None]:
 @contextlib.contextmanager
 def in_context(key: str, value: object) -> Iterator[None]:
     """Keeps `value` where the extension finds it, on this thread and on those of its gradients."""
-    previous = torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
+    previous = _C.object_in_context(key)
     torch._C._stash_obj_in_tls(key, value)
     try:
         yield
     finally:
-        torch._C._stash_obj_in_tls(key, previous)
+        if previous is None:
+            _C.clear_in_context(key)
+        else:
+            torch._C._stash_obj_in_tls(key, previous)

@@ -69,11 +69,11 @@ test-sanitized: strict-plugin .venv/.dev
 	$(call preload,libasan.so) ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	  build/sanitized/bin/python $(INSTRUMENTED_TESTS) @tests/core.txt @tests/wider.txt $(ARGS)
 
+# ThreadSanitizer cannot follow a process with threads through a fork.
 test-threads: strict-plugin .venv/.dev
 	$(call install_instrumented,build/threads,TORCH_TPU_SANITIZE_THREADS)
-	$(call preload,libtsan.so) \
-	  TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1 die_after_fork=0" \
-	  build/threads/bin/python $(INSTRUMENTED_TESTS) @tests/threads.txt $(ARGS)
+	$(call preload,libtsan.so) TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
+	  build/threads/bin/python $(INSTRUMENTED_TESTS) -k 'not fork' @tests/threads.txt $(ARGS)
 
 # Every sample of PyTorch's test databases, on the default plugin and on the strict one.
 conformance: build strict-plugin .venv/.dev

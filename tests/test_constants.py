@@ -60,3 +60,17 @@ def test_a_convolution_of_constants_with_their_axes_in_another_order():
 
     actual = convolve(constant(x, DEVICE), constant(weight, DEVICE))
     assert_matches(actual, convolve(x, weight), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("op", [torch.eq, torch.add, torch.atan2], ids=lambda op: op.__name__)
+def test_constants_that_xla_rearranges(op):
+    x, y = torch.randint(3, (2, 3, 4, 5)).float()
+    order = torch.tensor([2, 0, 1, 3])
+    ours = [constant(each, DEVICE) for each in (x, order, y)]
+    assert_matches(op(ours[0].index_select(1, ours[1]), ours[2]), op(x.index_select(1, order), y))
+
+
+def test_a_mask_made_on_the_device_still_fuses():
+    mask = torch.ones(8, 8, device=DEVICE).tril() * torch.eye(8, device=DEVICE)
+    mask = mask + (torch.zeros(8, 8, device=DEVICE).T.exp())
+    assert "optimization_barrier" not in torch.tpu.pending_program(mask)

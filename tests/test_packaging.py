@@ -51,7 +51,8 @@ def python(tmp_path):
 def run_core_tests(python):
     wanted = ("expecttest", "pytest", "pytest-xdist", "safetensors", "scipy")
     python("-m", "pip", "install", "--constraint", ROOT / "requirements/dev.txt", *wanted)
-    files = [ROOT / name for name in (ROOT / "tests/core.txt").read_text().split()]
+    lists = (ROOT / "tests" / name for name in ("core.txt", "wider.txt"))
+    files = [ROOT / name for path in lists for name in path.read_text().split()]
     python("-m", "pytest", "-n", "auto", "-m", "not full", "--tb=short", *files)
 
 

@@ -21,9 +21,13 @@ inline void check_same_dtype(std::string_view op, Value a, Value b) {
           b.dtype());
 }
 
+inline bool is_constant_tensor(Value x) {
+  return x.builder().folding(x).source == Folding::Source::Tensor;
+}
+
 /// Keeps XLA from using a tensor's values while it compiles.
 inline Value hidden_if_constant(Value x) {
-  return x.builder().is_constant_tensor(x) ? optimization_barrier({x})[0] : x;
+  return is_constant_tensor(x) ? optimization_barrier({x})[0] : x;
 }
 
 inline std::vector<Type> types_of(const Values& values) {

@@ -1,7 +1,6 @@
 #include "hlo/builder.h"
 
 #include <algorithm>
-#include <array>
 #include <ranges>
 #include <utility>
 
@@ -32,17 +31,6 @@ void mark(std::vector<bool>& needed, const Region& region) {
   }
 }
 
-bool folds(const Instruction& instruction) {
-  // One operand of these may be all that is left of them.
-  constexpr std::array kChoices{"stablehlo.select", "stablehlo.concatenate",
-                                "stablehlo.pad",    "stablehlo.dynamic_update_slice",
-                                "stablehlo.while",  "stablehlo.case",
-                                "stablehlo.if",     "func.call"};
-  const auto may_fold = [](Value x) { return x.builder().may_fold(x); };
-  return std::ranges::find(kChoices, instruction.op) != kChoices.end() ||
-         std::ranges::all_of(instruction.operands, may_fold);
-}
-
 }  // namespace
 
 bool Instruction::among(const std::vector<bool>& needed) const {
@@ -68,14 +56,8 @@ Value Builder::define(Type type, const Instruction* instruction) {
     require(dim >= 0, "negative dimension in shape ", type.dims);
     require(!__builtin_mul_overflow(bytes, dim, &bytes), "shape ", type.dims, " overflows");
   }
-  const bool may_fold = !is_inexact(type.dtype) || (instruction != nullptr && folds(*instruction));
-  Source source = Source::Argument;
-  if (instruction != nullptr && instruction->op != "stablehlo.optimization_barrier") {
-    source = Source::Literal;
-    for (Value operand : instruction->operands)
-      source = std::max(source, values_[operand.id_].source);
-  }
-  values_.push_back({std::move(type), instruction, may_fold, source});
+  const Folding folding = Folding::of(type, instruction);
+  values_.push_back({std::move(type), instruction, folding});
   return {this, static_cast<uint32_t>(values_.size() - 1)};
 }
 
@@ -130,8 +112,8 @@ const Instruction* Builder::made_by(Value value, std::string_view op) const {
 }
 
 void Builder::mark_as_tensor(Value value) {
-  Source& source = values_[value.id_].source;
-  source = std::max(source, Source::Tensor);
+  Folding::Source& source = values_[value.id_].folding.source;
+  source = std::max(source, Folding::Source::Tensor);
 }
 
 void Builder::annotate(Value value, std::string topic, Values facts) {

@@ -12,6 +12,7 @@
 #include <string_view>
 #include <vector>
 
+#include "hlo/folding.h"
 #include "hlo/type.h"
 
 namespace torch_tpu::hlo {
@@ -102,12 +103,8 @@ class Builder {
   /// The same for any op. Null for an argument.
   const Instruction* maker(Value value) const { return values_[value.id_].instruction; }
 
-  /// Whether the compiler might work it out from constants. False only for a float that is
-  /// computed from a float argument.
-  bool may_fold(Value value) const { return values_[value.id_].may_fold; }
-
-  /// Whether it is computed from no argument, and from a tensor that was marked as the user's.
-  bool is_constant_tensor(Value value) const { return values_[value.id_].source == Source::Tensor; }
+  const Folding& folding(Value value) const { return values_[value.id_].folding; }
+  /// Says that it is one of the user's tensors, and no part of a lowering.
   void mark_as_tensor(Value value);
 
   /// Leaves `facts` about a value for the lowerings that use it, which may then do less work.
@@ -132,14 +129,10 @@ class Builder {
   friend class Value;
   class Printer;
 
-  /// An instruction's is the last of its operands'.
-  enum class Source : uint8_t { Literal, Tensor, Argument };
-
   struct Definition {
     Type type;
     const Instruction* instruction;
-    bool may_fold;
-    Source source;
+    Folding folding;
     std::string topic;
     Values facts;
   };

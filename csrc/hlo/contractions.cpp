@@ -95,7 +95,7 @@ Value convolution(Value input, Value kernel, const ConvolutionLayout& layout, Wi
   const Type type{result, take(out, inverse(layout.output))};
   if (input.numel() == 0 || type.numel() == 0) return full(input.builder(), type, 0);
   // XLA's evaluator gives wrong values for a convolution of two constants in some layouts.
-  if (input.builder().is_constant_tensor(input)) kernel = hidden_if_constant(kernel);
+  if (is_constant_tensor(input)) kernel = hidden_if_constant(kernel);
   return input.builder().emit(
       {.op = "stablehlo.convolution",
        .operands = {input, kernel},

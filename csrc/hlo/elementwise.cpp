@@ -24,9 +24,18 @@ void check_dtype(std::string_view op, DType dtype, unsigned accepted) {
                                        "\" not implemented for '", dtype, '\'');
 }
 
+// XLA moves transposes past an elementwise op, and its evaluator then takes the elements of
+// constants in their order in memory, whatever the result's layout.
+void hide_one_table(Values& operands) {
+  const auto form = [](Value x) { return x.builder().folding(x).form; };
+  Value& last = *std::ranges::max_element(operands, {}, form);
+  if (form(last) == Folding::Form::Table) last = optimization_barrier({last})[0];
+}
+
 Value elementwise(std::string_view op, Values operands, DType result, std::string attributes = {}) {
   Dims dims;
   for (Value operand : operands) dims = broadcast_shapes(dims, operand.dims());
+  if (dims.size() > 1) hide_one_table(operands);
   for (Value& operand : operands) operand = broadcast_to(operand, dims);
   Builder& builder = operands[0].builder();
   return builder.emit({.op = op,
@@ -69,7 +78,7 @@ Value compare(std::string_view direction, unsigned accepted, const Term& a, cons
 
 // StableHLO's folder, which runs before XLA, gets the floats below wrong. Programs that it cannot
 // fold keep the plain forms, which XLA's patterns look for.
-bool float_may_fold(Value x) { return is_float(x.dtype()) && x.builder().may_fold(x); }
+bool float_may_fold(Value x) { return is_float(x.dtype()) && x.builder().folding(x).possible; }
 
 // The folder drops a NaN. A literal is never one.
 Value extremum(std::string_view op, const Term& a, const Term& b) {

@@ -199,9 +199,12 @@ Values sort(const Values& inputs, int64_t axis,
             const std::function<Value(const Values&, const Values&)>& less) {
   check_same_dims("sort", inputs);
   check_axes("sort", {axis}, inputs[0].rank());
+  Values operands = inputs;
+  operands[0] =
+      hidden_if_constant(operands[0]);  // XLA's evaluator takes seconds for a few thousand
   return inputs[0].builder().emit(
       {.op = "stablehlo.sort",
-       .operands = inputs,
+       .operands = std::move(operands),
        .attributes = str("dimension = ", axis, " : i64, is_stable = true"),
        .regions = {comparator_region("sort", inputs, less)},
        .axes = {axis}},

@@ -1,6 +1,7 @@
 #include "pjrt/buffer.h"
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 
 namespace torch_tpu::pjrt {
@@ -28,14 +29,18 @@ void Event::on_ready(std::function<void()> callback) const {
   struct Waiter {
     const Plugin& plugin;
     std::function<void()> callback;
+    std::atomic<bool> handed_over;  // ThreadSanitizer cannot see the plugin's own ordering
   };
   const auto notify = [](PJRT_Error* error, void* argument) {
     const std::unique_ptr<Waiter> waiter(static_cast<Waiter*>(argument));
+    waiter->handed_over.load(std::memory_order_acquire);
     if (error != nullptr) waiter->plugin.discard(error);
     waiter->callback();
   };
+  auto waiter = std::make_unique<Waiter>(plugin(), std::move(callback));
+  waiter->handed_over.store(true, std::memory_order_release);
   PJRT_CALL(plugin(), Event_OnReady, .event = get(), .callback = notify,
-            .user_arg = std::make_unique<Waiter>(plugin(), std::move(callback)).release());
+            .user_arg = waiter.release());
 }
 
 Event Buffer::copy_to_host(std::span<std::byte> destination) const {

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 from support import DEVICE, count
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.common_utils import set_default_dtype
 
 from conformance.comparison import compare_strides, compare_values
@@ -99,7 +100,8 @@ class Run:
 
     @functools.cached_property
     def _exact(self):
-        with _as_reference(torch.float64):
+        # The CPU's fused attention loses a query's NaN if the keys do not fill a vector register.
+        with _as_reference(torch.float64), sdpa_kernel(SDPBackend.MATH):
             stages = self.trial.stages(Place("cpu", widen=True))
             return list(itertools.islice(stages, len(self.expected)))
 

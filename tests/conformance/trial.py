@@ -21,6 +21,7 @@ class Place:
     def __init__(self, device, widen=False, as_constants=False):
         self.device, self.widen, self._as_constants = device, widen, as_constants
         self._storages, self._tensors = {}, {}
+        self._activation = None
 
     def __call__(self, arguments):
         return tree_map(self._move, arguments)
@@ -43,6 +44,10 @@ class Place:
     def _copy(self, tensor):
         if tensor.layout != torch.strided:
             return tensor.to(self.device)
+        if self._as_constants and tensor.requires_grad and self._activation is None:
+            # With none alive, the constant would be computed apart, as a parameter's first value.
+            with torch.enable_grad():
+                self._activation = torch.ones(1).to(self.device).requires_grad_().neg()
         storage = tensor.untyped_storage()
         key = storage._cdata, tensor.dtype
         if key not in self._storages:

@@ -8,6 +8,8 @@ from conformance.cases import DATABASES, DTYPES
 from conformance.expected import FAILURES, ON_THE_CPU
 
 TITLES = {"op": "op_db", "foreach": "foreach", "module": "module_db", "optim": "optim_db"}
+#: The stages that run every case.
+PLUGIN_STAGES = ["plugin", "constants", "strict"]
 
 
 def _passes(outcome, *aspects):
@@ -31,7 +33,10 @@ def _row(cases, outcomes):
         len(ran) - passed,
         len(differentiable),
         sum(_on_device(outcome, "forward", "backward") for outcome in differentiable),
-        sum(_on_device(outcomes["strict", str(case)], "forward", "backward") for case in cases),
+        *(
+            sum(_on_device(outcomes[stage, str(case)], "forward", "backward") for case in cases)
+            for stage in PLUGIN_STAGES[1:]
+        ),
     ]
 
 
@@ -58,6 +63,16 @@ def _padded(cases, outcomes):
     ]
 
 
+def _traced(cases, outcomes):
+    counts = [outcomes["traced", str(case)]["trials"].get("traced", 0) for case in cases]
+    return [
+        "### Traced",
+        f"With {_samples(outcomes, 'traced', cases)} in float32, {sum(map(bool, counts))} of "
+        f"op_db's entries followed a new input, in {sum(counts):,} samples. The others take no "
+        "tensor, or the CPU cannot trace them.",
+    ]
+
+
 def _tables(cases, outcomes):
     rows = []
     for database in DATABASES:
@@ -68,15 +83,19 @@ def _tables(cases, outcomes):
     single = [case for case in cases if case.dtype == "float32"]
     others = [case for case in cases if case.dtype != "float32"]
     bounded = [case.name for case in single if outcomes["plugin", str(case)]["bounded"]]
-    header = "Database,Dtype,Entries,Samples,Device,Fallback,Fail,Differentiable,Backward,Strict"
+    header = "Database Dtype Entries Samples Device Fallback Fail Differentiable Backward"
+    runs = ["With inputs as arguments it ran", "As constants it ran", "On the strict plugin it ran"]
+    extents = (
+        f"{run} {_samples(outcomes, stage, single)} in float32, and "
+        f"{_samples(outcomes, stage, others)} in the other dtypes."
+        for run, stage in zip(runs, PLUGIN_STAGES, strict=True)
+    )
+    with_every_stage = [case for case in cases if case.has_every_stage()]
     return [
-        f"With torch {version('torch').partition('+')[0]}. "
-        f"The CPU plugin ran {_samples(outcomes, 'plugin', single)} in float32, and "
-        f"{_samples(outcomes, 'plugin', others)} in the other dtypes. The strict plugin ran "
-        f"{_samples(outcomes, 'strict', single)} in float32, and "
-        f"{_samples(outcomes, 'strict', others)} in the others.",
-        table(header.split(","), rows),
-        *_padded([case for case in cases if case.has_every_stage()], outcomes),
+        f"The run was with torch {version('torch').partition('+')[0]}. {' '.join(extents)}",
+        table([*header.split(), "Constants", "Strict"], rows),
+        *_padded(with_every_stage, outcomes),
+        *_traced(with_every_stage, outcomes),
         "### Ops that run on the CPU",
         table(
             ["Ops", "Dtypes", "Reason"],

@@ -1,5 +1,6 @@
 """The forms that libtpu has not been seen to take, which docs/first_run.md lists."""
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Callable
@@ -49,6 +50,29 @@ def _wide_branches(device: str) -> torch.Tensor:
     return run(torch.arange(4).to(device), torch.arange(4.0).double().to(device))
 
 
+def _folded_constants(device: str) -> torch.Tensor:
+    zeros = torch.zeros(2, 4, dtype=torch.int32, device=device)
+    table = torch.cat([zeros, ~zeros])
+    order = -table[:, 0]
+    nan = zeros.float() / zeros.float()
+    results = [table < ~table, table.index_select(1, order) + table.T, table.sort(0)[0]]
+    return torch.cat([*results, nan.relu().isnan()])
+
+
+def _guarded_writes(device: str) -> torch.Tensor:
+    layer = nn.Linear(8, 4).to(device)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.5)
+    for label in (1, 4, 2):  # the second is out of range, and its step must change nothing
+        optimizer.zero_grad()
+        with contextlib.suppress(IndexError):
+            x, labels = torch.randn(2, 8).to(device), torch.tensor([0, label]).to(device)
+            loss = nn.functional.cross_entropy(layer(x), labels)
+            loss.backward()
+            optimizer.step()
+            loss.item()
+    return layer.weight
+
+
 def _profile() -> str:
     with tempfile.TemporaryDirectory() as folder:
         with torch.profiler.profile() as profile:
@@ -78,6 +102,8 @@ FORMS = {
     "long division": _compared(_bits_of_floats, 0),
     "shifts for bitcasts": _compared(_other_widths, 0),
     "64-bit branches": _compared(_wide_branches, 0),
+    "folded constants": _compared(_folded_constants, 0),
+    "guarded writes": _compared(_guarded_writes, 1e-5),
     "the profiler": _profile,
 }
 

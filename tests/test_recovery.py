@@ -11,6 +11,10 @@ from torch import nn
 OPTIMIZERS = {
     "momentum": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9),
     "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.01),
+    "nadam": lambda parameters: torch.optim.NAdam(parameters, 0.01),
+    # One reads a value in its step, and the other keeps a copy of the gradient.
+    "adafactor": torch.optim.Adafactor,
+    "rprop": torch.optim.Rprop,
     "fused": lambda parameters: torch.optim.Adam(parameters, 0.01, fused=True),
 }
 
@@ -65,6 +69,15 @@ def test_a_bad_label(optimizer, good):
     assert_matches(training.state(), reference(optimizer, range(good + 1)))
 
 
+def test_a_bad_label_before_a_compiled_optimizer():
+    training = Training()
+    training.optimizer.step = torch.compile(training.optimizer.step)
+    training.step(0)
+    with pytest.raises(IndexError, match="nll_loss"):
+        training.step(9, label=7).item()
+    assert_matches(training.state(), reference("adamw", [0]))
+
+
 def test_a_bad_label_long_before_a_read_costs_only_its_own_step():
     training = Training("momentum")
     for seed in range(12):
@@ -103,6 +116,7 @@ WRITES = {
     "index_put_": lambda x, table, i: x.index_put_((i,), table[0]),
     "a slice": lambda x, table, i: x[1:3].copy_(table[i]),
     "a flat slice": lambda x, table, i: x.view(-1)[1:5].add_(table[i].flatten()),
+    "a copy of a written tensor": lambda x, table, i: x.copy_((x + table[i].sum()).mul_(2)),
     "twice": lambda x, table, i: x.add_(table[i].sum()).mul_(2),
 }
 

@@ -210,7 +210,7 @@ void copy(const View& to, const View& from, const Origin& origin) {
     // Values are immutable, so a clone, or a copy of a storage as bytes, only shares one.
     if (to.dtype == from.dtype && to.conjugate == from.conjugate && to.negative == from.negative &&
         std::ranges::equal(to.sizes, from.sizes) && std::ranges::equal(to.strides, from.strides) &&
-        to.whole() && from.whole()) {
+        to.whole() && from.whole() && recording.may_share(*to.storage, from.storage->value())) {
       to.storage->share(*from.storage);
     } else {
       recording.write(to, recording.read(from).get());
@@ -327,15 +327,18 @@ void finish(int device) {
   queue.finish();
 }
 
-std::optional<size_t> recording_position(int device) {
+std::optional<size_t> begin_optimizer_step(int device, StepTicket ticket) {
   if (Simulation::current() != nullptr || Capture::current() != nullptr) return std::nullopt;
   const Lock lock = lock_graph();
-  return thread_trace(device)->end();
+  Trace& trace = *thread_trace(device);
+  trace.optimizer_steps.push_back({trace.end(), trace.end() + 1, ticket, false});
+  return trace.end();
 }
 
-void note_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes_state) {
+void end_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes_state) {
   const Lock lock = lock_graph();
   Trace& trace = *thread_trace(device);
+  std::erase_if(trace.optimizer_steps, [&](const auto& step) { return step.ticket == ticket; });
   if (trace.end() > std::max(begin, trace.begin()))
     trace.optimizer_steps.push_back({begin, trace.end(), ticket, makes_state});
 }

@@ -44,10 +44,10 @@ void end_step(int device);
 /// Waits for the work in flight, and launches pending work only if it has checks to make.
 void finish(int device);
 
-/// Where this thread's next op will be recorded. Nothing while ops are not recorded to be run.
-std::optional<size_t> recording_position(int device);
-/// This thread's ops since `begin` are one step of an optimizer, which is to hear if it is undone.
-void note_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes_state);
+/// This thread's ops between the two calls are one step of an optimizer, which is to hear if it is
+/// undone. The first gives `begin`, or nothing while ops are not recorded to be run.
+std::optional<size_t> begin_optimizer_step(int device, StepTicket ticket);
+void end_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes_state);
 
 /// The bytes of the values that no tensor holds, and that values left pending by a launch need.
 int64_t pinned_bytes(int device);

@@ -216,6 +216,7 @@ void submit(Lock& lock, const std::shared_ptr<Program>& shared, const Cut& cut, 
 
   // No guard covers the gradients that a later launch applies, or an optimizer's first state.
   bool unguarded = awaits_update && steps == 0;
+  steps = std::min(steps, trace.optimizer_steps.size());  // its thread may have ended one meanwhile
   for (const Trace::OptimizerStep& step : trace.optimizer_steps | std::views::take(steps)) {
     task.steps.push_back(step.ticket);
     unguarded |= step.makes_state;

@@ -123,6 +123,9 @@ Type View::stored_type() const {
   return {dtype, hlo::take(dims, order)};
 }
 
+Recording::Recording(Trace& trace, const Origin& origin)
+    : trace_(trace), origin_(origin), start_(trace.end()) {}
+
 Node& Recording::add(std::shared_ptr<const ops::Operation> operation,
                      std::span<Array* const> operands, std::span<const Scalar> scalars) const {
   Node& node = Node::make(std::move(operation), operands, scalars);
@@ -167,6 +170,11 @@ ArrayRef Recording::read(const View& view) const {
                    [&] { return *stored->type; });
 }
 
+bool Recording::may_share(const Storage& storage, const Array* value) const {
+  if (storage.value() == nullptr || value == nullptr || value == storage.value()) return true;
+  return !value->pending() || (value->replaces == 0 && value->producer->position + 1 >= start_);
+}
+
 void Recording::write(const View& view, Array* value) const {
   if (view.numel() == 0) return;
   Storage& storage = *view.storage;
@@ -181,7 +189,8 @@ void Recording::write(const View& view, Array* value) const {
   const Type* kept = storage.value() == nullptr ? nullptr : storage.value()->type.get();
   if (kept != nullptr && (kept->dtype != view.dtype || kept->numel() != view.numel()))
     kept = nullptr;
-  if (is_plainly(view, *value->type) && (kept == nullptr || kept->dims == value->type->dims)) {
+  if (is_plainly(view, *value->type) && (kept == nullptr || kept->dims == value->type->dims) &&
+      may_share(storage, value)) {
     storage.assign(value);
     return;
   }

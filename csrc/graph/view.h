@@ -30,7 +30,7 @@ struct View {
 /// Appends nodes to one trace on behalf of one call.
 class Recording {
  public:
-  Recording(Trace& trace, const Origin& origin) : trace_(trace), origin_(origin) {}
+  Recording(Trace& trace, const Origin& origin);
 
   /// The caller must take a reference to each result.
   Node& add(std::shared_ptr<const ops::Operation> operation, std::span<Array* const> operands,
@@ -40,12 +40,16 @@ class Recording {
   ArrayRef read(const View& view) const;
   /// Converts and broadcasts `value` to the view, and gives the storage its new value.
   void write(const View& view, Array* value) const;
+  /// Whether `value` can replace the storage's own with no copy. A step that fails takes a write
+  /// back at the node that made its value, which must be new and belong to no other write.
+  bool may_share(const Storage& storage, const Array* value) const;
 
  private:
   ArrayRef contents(const View& view) const;
 
   Trace& trace_;
   const Origin& origin_;
+  size_t start_;  // the position of its first node
 };
 
 }  // namespace torch_tpu::graph

@@ -93,8 +93,8 @@ void bind_runtime(py::module_& m) {
   m.def("device_memory", [](int index) { return Runtime::get().device(index).memory_bytes; });
   m.def("synchronize", &graph::synchronize, WithoutGil());
   m.def("finish", &graph::finish, WithoutGil());
-  m.def("recording_position", &graph::recording_position, WithoutGil());
-  m.def("note_optimizer_step", &graph::note_optimizer_step, WithoutGil());
+  m.def("begin_optimizer_step", &graph::begin_optimizer_step, WithoutGil());
+  m.def("end_optimizer_step", &graph::end_optimizer_step, WithoutGil());
   m.def("take_undone_steps", &graph::take_undone);
   m.def("forget_sizes", &graph::forget_sizes, WithoutGil());
   m.def("forget_programs", &graph::forget_programs, WithoutGil());

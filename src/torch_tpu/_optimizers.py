@@ -5,10 +5,12 @@ optimizers count their steps on the host.
 """
 
 import collections
+import dataclasses
 import itertools
 import threading
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -20,69 +22,125 @@ from torch.optim.optimizer import (
 from torch_tpu import _C
 
 
-class _Step(NamedTuple):
+@dataclasses.dataclass
+class _Step:
     ticket: int
     optimizer: weakref.ref[Optimizer]
-    #: The ids of the parameters that it updated.
-    updated: list[int]
+    device: int
+    begin: int
     #: How many parameters had state before it.
     states: int
+    #: The numbers that it found on the host, by their key in the state and their parameter's id.
+    numbers: dict[str, dict[int, float]]
+    #: The ids of the parameters whose steps it has counted, once it has ended.
+    counted: list[int] = dataclasses.field(default_factory=list)
+    #: Of optimizers that call each other, and of a subclass and its base, the innermost counts.
+    has_inner: bool = False
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        #: A step that raises never ends.
+        self.begun: collections.deque[_Step] = collections.deque(maxlen=8)
 
 
 _tickets = itertools.count()
 #: An error is known a few launches later, or never.
 _recent: collections.deque[_Step] = collections.deque(maxlen=64)
-_thread = threading.local()
+_thread = _Thread()
 
 
-def _take_back(step: _Step, optimizer: Optimizer) -> None:
-    updated = set(step.updated)
+def _host_number(value: object) -> float | None:
+    if isinstance(value, torch.Tensor):
+        return value.item() if value.is_cpu and value.dim() == 0 else None
+    return value if isinstance(value, int | float) else None
+
+
+def _host_numbers(optimizer: Optimizer) -> dict[str, dict[int, float]]:
+    states = {id(p): state for p, state in optimizer.state.items() if isinstance(state, dict)}
+    sample = next(filter(None, states.values()), {})
+    return {
+        key: {
+            p: n for p, state in states.items() if (n := _host_number(state.get(key))) is not None
+        }
+        for key, value in sample.items()
+        if _host_number(value) is not None
+    }
+
+
+def _set_number(state: dict[str, Any], key: str, number: float) -> None:
+    now = state.get(key)
+    state[key] = torch.full_like(now, number) if isinstance(now, torch.Tensor) else number
+
+
+def _take_back(step: _Step, optimizer: Optimizer, is_last: bool) -> None:
     # Gradients that were never computed would raise again, even in `model.cpu()`.
     for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         if parameter.grad is not None and _C.failed_to_launch(parameter.grad):
             parameter.grad = None
+    counted = set(step.counted)
     for index, (parameter, state) in enumerate(list(optimizer.state.items())):
-        count = state.get("step")
-        on_device = isinstance(count, torch.Tensor) and count.device.type == "tpu"
-        if id(parameter) in updated and index >= step.states:
+        if index >= step.states and (is_last or id(parameter) in counted):
             del optimizer.state[parameter]
-        elif id(parameter) in updated and count is not None and not on_device:
-            state["step"] = count - 1
+        elif is_last:
+            for key, numbers in step.numbers.items():
+                if id(parameter) in numbers:
+                    _set_number(state, key, numbers[id(parameter)])
+        elif id(parameter) in counted and (count := _host_number(state.get("step"))) is not None:
+            _set_number(state, "step", count - 1)
 
 
 def take_back_undone_steps() -> None:
     if undone := _C.take_undone_steps():
+        gone_on = set()
         for step in reversed(list(_recent)):
-            if step.ticket in undone and (optimizer := step.optimizer()) is not None:
-                _take_back(step, optimizer)
+            optimizer = step.optimizer()
+            if step.ticket not in undone:
+                gone_on.add(id(optimizer))
+            elif optimizer is not None:
+                _take_back(step, optimizer, id(optimizer) not in gone_on)
 
 
-def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-    if torch.compiler.is_compiling():
-        return
-    first = next((p for group in optimizer.param_groups for p in group["params"]), None)
-    if first is None or first.device.type != "tpu" or not _C.started():
-        return
+def _begin(optimizer: Optimizer, device: int) -> None:
     take_back_undone_steps()
-    begin = _C.recording_position(first.device.index)
-    if begin is not None:
-        _thread.step = id(optimizer), first.device.index, begin, len(optimizer.state)
-
-
-def _after_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-    if torch.compiler.is_compiling():
+    ticket = next(_tickets)
+    begin = _C.begin_optimizer_step(device, ticket)
+    if begin is None:
         return
-    # Of optimizers that call each other, and of a subclass and its base, the innermost counts.
-    owner, device, begin, states = vars(_thread).pop("step", (None, 0, 0, 0))
-    if owner != id(optimizer):
-        return
-    groups = optimizer.param_groups
-    updated = [id(p) for group in groups for p in group["params"] if p.grad is not None]
-    step = _Step(next(_tickets), weakref.ref(optimizer), updated, states)
+    before = len(optimizer.state), _host_numbers(optimizer)
+    step = _Step(ticket, weakref.ref(optimizer), device, begin, *before)
+    if _thread.begun:
+        _thread.begun[-1].has_inner = True
+    _thread.begun.append(step)
     _recent.append(step)
-    _C.note_optimizer_step(device, begin, step.ticket, len(optimizer.state) > states)
+
+
+def _end(optimizer: Optimizer, _device: int) -> None:
+    while _thread.begun:
+        step = _thread.begun.pop()
+        if step.optimizer() is optimizer:
+            groups = [] if step.has_inner else optimizer.param_groups
+            step.counted = [id(p) for g in groups for p in g["params"] if p.grad is not None]
+            makes_state = len(optimizer.state) > step.states
+            _C.end_optimizer_step(step.device, step.begin, step.ticket, makes_state)
+            return
+
+
+def _as_hook(action: Callable[[Optimizer, int], None]) -> Callable[..., None]:
+    # PyTorch's optimizers break a compiled graph around their step anyway.
+    uncompiled = torch._disable_dynamo(action)
+
+    def hook(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.device.type == "tpu":
+                    act = uncompiled if torch.compiler.is_compiling() else action
+                    act(optimizer, parameter.device.index)
+                return
+
+    return hook
 
 
 def install() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_pre_hook(_as_hook(_begin))
+    register_optimizer_step_post_hook(_as_hook(_end))

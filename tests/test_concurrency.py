@@ -220,7 +220,7 @@ def test_the_bad_index_of_a_thread_that_has_ended_is_raised_by_synchronize():
 
 
 def test_threads_that_end_with_the_process():
-    """Each leaves a block just before the exit, when Python no longer lets a thread free objects."""
+    """Each leaves a block just before the exit, when a thread may no longer free objects."""
     run_script(
         """
         import threading

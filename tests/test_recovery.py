@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_matches, count, on_strict, run_script, to_host
+from support import DEVICE, assert_matches, count, on_strict, program_text, run_script, to_host
 from torch import nn
 
 OPTIMIZERS = {
@@ -109,6 +109,22 @@ def test_a_bad_index_after_a_step_leaves_the_step():
     with pytest.raises(IndexError, match="index"):
         table[torch.tensor([3])].cpu()
     assert_matches(training.state(), reference("adamw", [0]))
+
+
+def test_all_the_writes_of_a_step_share_one_condition():
+    def conditions(layers):
+        model = nn.Sequential(nn.Embedding(4, 4), *(nn.Linear(4, 4) for _ in range(layers)))
+        optimizer = torch.optim.AdamW(model.to(DEVICE).parameters())
+        tokens = torch.arange(4).to(DEVICE)
+
+        def step():
+            optimizer.zero_grad()
+            F.cross_entropy(model(tokens), tokens).backward()
+            optimizer.step()
+
+        return program_text(step).count("(tensor<i1>, tensor<i1>) -> (tensor<i1>)")
+
+    assert conditions(4) == conditions(1) > 0
 
 
 WRITES = {

@@ -4,16 +4,8 @@
 #include "ops/overwrite.h"
 
 namespace torch_tpu::graph {
-namespace {
 
 using hlo::Value;
-
-Value both(Value a, Value b) {
-  if (!a || !b) return a ? a : b;
-  return a.id() == b.id() ? a : a & b;
-}
-
-}  // namespace
 
 WriteGuards::WriteGuards(const Cut& cut, ops::Translation& translation, const hlo::Values& inputs)
     : cut_(cut), translation_(translation), inputs_(inputs) {
@@ -31,6 +23,16 @@ Value WriteGuards::value_at(uint32_t slot, const hlo::Values& values) const {
   return ((slot & Cut::kInput) != 0 ? inputs_ : values)[slot & ~Cut::kInput];
 }
 
+Value WriteGuards::both(Value a, Value b) {
+  if (!a || !b) return a ? a : b;
+  if (a.id() == b.id()) return a;
+  if (!implied_.contains(a.id()) || !implied_.contains(b.id())) return a & b;
+  if (a.id() == step_passed_.id() || b.id() == step_passed_.id()) return step_passed_;
+  const Value result = a & b;
+  implied_.insert(result.id());
+  return result;
+}
+
 void WriteGuards::after_node(size_t index, hlo::Values& values) {
   if (cut_.checked_writes.empty()) return;
   Value passed;
@@ -39,10 +41,12 @@ void WriteGuards::after_node(size_t index, hlo::Values& values) {
   }
   for (; next_check_ < translation_.checks().size(); ++next_check_) {
     const Value check = translation_.checks()[next_check_];
+    if (index < step_check_end_) {
+      step_passed_ = both(step_passed_, check);
+      implied_.insert({check.id(), step_passed_.id()});
+      ++step_checks_;
+    }
     passed = both(passed, check);
-    if (index >= step_check_end_) continue;
-    step_passed_ = both(step_passed_, check);
-    ++step_checks_;
   }
   const bool waits = in_step_[index] && index + 1 < step_check_end_;
   if (in_step_[index] && !waits) passed = both(passed, step_passed_);

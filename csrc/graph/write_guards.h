@@ -5,6 +5,7 @@
 #pragma once
 
 #include <map>
+#include <unordered_set>
 
 #include "graph/cut.h"
 #include "ops/translation.h"
@@ -23,6 +24,7 @@ class WriteGuards {
 
  private:
   hlo::Value value_at(uint32_t slot, const hlo::Values& values) const;
+  hlo::Value both(hlo::Value a, hlo::Value b);
 
   const Cut& cut_;
   ops::Translation& translation_;
@@ -34,6 +36,7 @@ class WriteGuards {
   size_t next_check_ = 0, next_write_ = 0;
   hlo::Values passed_;  // for each value, the checks behind it; absent if there are none
   hlo::Value step_passed_;
+  std::unordered_set<uint32_t> implied_;  // the conditions that hold if `step_passed_` does
   /// The values that were written before the step's last check, and what they replaced.
   std::map<uint32_t, hlo::Value> early_;
 };

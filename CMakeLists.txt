@@ -65,11 +65,16 @@ target_link_directories(_C PRIVATE ${TORCH_DIR}/lib)
 target_link_libraries(_C PRIVATE
   core translation torch_headers c10 torch_cpu torch_python ${CMAKE_DL_LIBS})
 
-# Never built. clang-tidy reads these sources as one file, and so parses torch's headers once and not
-# forty times. Their private names must therefore differ.
-add_library(for_lint OBJECT EXCLUDE_FROM_ALL ${torch_sources})
+# Never built. clang-tidy reads each group of sources as one file, and so parses the headers of torch
+# and the standard library once for it. A group's private names must therefore differ.
+add_library(for_lint OBJECT EXCLUDE_FROM_ALL ${core_sources} ${translation_sources} ${torch_sources})
 target_link_libraries(for_lint PRIVATE torch_headers Python::Module)
-set_target_properties(for_lint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(for_lint PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${torch_sources} PROPERTIES UNITY_GROUP torch)
+foreach(layer base pjrt graph hlo ops bounds)
+  file(GLOB layer_sources csrc/${layer}/*.cpp)
+  set_source_files_properties(${layer_sources} PROPERTIES UNITY_GROUP ${layer})
+endforeach()
 
 file(CONFIGURE OUTPUT _built_for.txt CONTENT "${TORCH_VERSION}\n")
 install(TARGETS _C LIBRARY DESTINATION torch_tpu)

@@ -6,14 +6,14 @@ BUILD := build/editable
 packages = "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')"
 STRICT := $(CURDIR)/build/strict_plugin.so
 CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
-TIDY_FILES = $(BUILD)/CMakeFiles/for_lint.dir/Unity/unity_0_cxx.cxx \
-  $(filter-out csrc/device/% csrc/distributed/% csrc/python/% tests/%,$(filter %.cpp,$(CXX_FILES)))
+# The slowest come first. Each tidy-* is a group of sources in CMakeLists.txt.
+SLOW_LINTS := tidy-torch mypy $(addprefix tidy-,ops graph strict-plugin bounds hlo pjrt base)
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 .PHONY: build strict-plugin demo pretrained test test-strict test-full test-tpu-compiler \
-  test-torch-range test-sanitized test-threads conformance zoo lint format bench clean
+  test-torch-range test-sanitized test-threads conformance zoo lint mypy format bench clean
 
 build: .venv/.installed
 	cmake --build $(BUILD)
@@ -86,11 +86,18 @@ zoo: build strict-plugin .venv/.dev
 lint: build strict-plugin .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
-	printf '%s\n' tests/strict_plugin/*.cpp | \
-	  xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p build/strict
+	$(MAKE) -j $(JOBS) --no-print-directory $(SLOW_LINTS)
+
+mypy: .venv/.dev
+	$(BIN)/mypy
+
+tidy-strict-plugin:
+	$(BIN)/clang-tidy --quiet -p build/strict \
+	  build/strict/CMakeFiles/strict_plugin.dir/Unity/unity_own_cxx.cxx
+
+tidy-%:
+	$(BIN)/clang-tidy --quiet -p $(BUILD) $(BUILD)/CMakeFiles/for_lint.dir/Unity/unity_$*_cxx.cxx
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only
@@ -107,13 +114,19 @@ bench: build .venv/.dev
 clean:
 	rm -rf build .venv/.installed
 
+# pip would compile bytecode on one core. As it does, this passes over files for a newer Python.
+define install_requirements
+	$(BIN)/python -m pip install --quiet --no-compile -r $<
+	$(BIN)/python -m compileall -qq -j $(JOBS) -x /tests/ $(call packages,.venv) || true
+endef
+
 .venv/.build: requirements/build.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r $<
+	$(install_requirements)
 	touch $@
 
 .venv/.dev: requirements/dev.txt .venv/.build
-	$(BIN)/python -m pip install --quiet -r $<
+	$(install_requirements)
 	touch $@
 
 .venv/.installed: pyproject.toml .venv/.build

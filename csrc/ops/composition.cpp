@@ -19,8 +19,8 @@ Operation made_of(std::string name, const Part& first, const Part& second) {
 
 // Lowers one part, on the operands and scalars from these places. The last result is 0, or else
 // says which of `faults` its checks have found, since no other value can leave a region.
-Values lower_part(const Op& op, const Operation& part, size_t operand, size_t scalar,
-                  const Values& carried, std::vector<Error>& faults) {
+Values lower_op(const Op& op, const Operation& part, size_t operand, size_t scalar,
+                const Values& carried, std::vector<Error>& faults) {
   Values operands = carried;
   while (operands.size() < part.operands.size())
     operands.push_back(op.tensor(operand + operands.size()));
@@ -48,10 +48,10 @@ Operation branch(const Part& if_true, const Part& if_false) {
   operation.lower = [if_true, if_false](Op& op) {
     std::vector<Error> faults;
     const Values results = conditional(
-        op.tensor(0), [&] { return lower_part(op, *if_true, 1, 0, {}, faults); },
+        op.tensor(0), [&] { return lower_op(op, *if_true, 1, 0, {}, faults); },
         [&] {
-          return lower_part(op, *if_false, 1 + if_true->operands.size(), if_true->scalar_count, {},
-                            faults);
+          return lower_op(op, *if_false, 1 + if_true->operands.size(), if_true->scalar_count, {},
+                          faults);
         });
     return checked(op, results, faults);
   };
@@ -64,7 +64,7 @@ Operation loop(const Part& condition, const Part& body) {
     std::vector<Error> faults;
     // The state ends with the condition and the first fault, at which the loop stops.
     const auto with_test = [&](Values carried, Value fault) {
-      const Values test = lower_part(op, *condition, 0, 0, carried, faults);
+      const Values test = lower_op(op, *condition, 0, 0, carried, faults);
       carried.insert(carried.end(), {test[0], select(eq(fault, 0), test[1], fault)});
       return carried;
     };
@@ -75,8 +75,8 @@ Operation loop(const Part& condition, const Part& body) {
         [](const Values& state) { return state.end()[-2] & eq(state.back(), 0); },
         [&](const Values& state) {
           const Values next =
-              lower_part(op, *body, condition->operands.size(), condition->scalar_count,
-                         {state.begin(), state.end() - 2}, faults);
+              lower_op(op, *body, condition->operands.size(), condition->scalar_count,
+                       {state.begin(), state.end() - 2}, faults);
           return with_test({next.begin(), next.end() - 1}, next.back());
         });
     last.erase(last.end() - 2);

@@ -27,11 +27,11 @@ Value embedding_backward(Value grad, Value ids, int64_t rows, int64_t padding_ro
 LOWER("embedding_dense_backward", embedding_backward);
 
 // at::native::EmbeddingBagMode
-constexpr int64_t kSum = 0;
-constexpr int64_t kMean = 1;
-constexpr int64_t kMax = 2;
+constexpr int64_t kBagSum = 0;
+constexpr int64_t kBagMean = 1;
+constexpr int64_t kBagMax = 2;
 
-Value rows_of(Value matrix, Value positions) {
+Value rows_at(Value matrix, Value positions) {
   return gather(matrix, as_coordinates(convert(positions, DType::I32)),
                 slices_along(0, matrix.rank(), 1));
 }
@@ -43,7 +43,7 @@ Values embedding_bag(Op& op, Value weights, Value ids, Value offsets, bool /*sca
                      bool has_last_offset, int64_t padding_row) {
   accept_only(ids.rank() == 1 && offsets.rank() == 1 && is_integer(offsets.dtype()),
               "expected vectors of ids and offsets");
-  require(!factors || (mode == kSum && factors->type() == Type{weights.dtype(), ids.dims()}),
+  require(!factors || (mode == kBagSum && factors->type() == Type{weights.dtype(), ids.dims()}),
           "bad per_sample_weights");
   const int64_t bags = offsets.numel() - (has_last_offset ? 1 : 0);
   Builder& builder = op.builder();
@@ -63,15 +63,16 @@ Values embedding_bag(Op& op, Value weights, Value ids, Value offsets, bool /*sca
   Value rows = widen(embedding(op, real_float(weights), ids));
   if (factors) rows = rows * along(widen(*factors), rows, 0);
   const Value sizes = collect(full_like(bag, 1), 0, plus);
-  Value pooled = mode == kMax ? collect(rows, -kInfinity, maximum) : collect(rows, 0, plus);
+  Value pooled = mode == kBagMax ? collect(rows, -kInfinity, maximum) : collect(rows, 0, plus);
   Value winners = sizes;
-  if (mode == kMean) pooled = pooled / along(convert(maximum(sizes, 1), pooled.dtype()), pooled, 0);
-  if (mode == kMax && rows.numel() > 0 && bags > 0) {
+  if (mode == kBagMean)
+    pooled = pooled / along(convert(maximum(sizes, 1), pooled.dtype()), pooled, 0);
+  if (mode == kBagMax && rows.numel() > 0 && bags > 0) {
     const Value first = collect(
-        select(eq(rows, rows_of(pooled, bag)) | is_nan(rows), iota_like(rows, 0), ids.numel()),
+        select(eq(rows, rows_at(pooled, bag)) | is_nan(rows), iota_like(rows, 0), ids.numel()),
         ids.numel(), minimum);
     winners = gather(ids, as_coordinates(first), {.indexed = {0}});
-  } else if (mode == kMax) {
+  } else if (mode == kBagMax) {
     winners = full(builder, {ids.dtype(), pooled.dims()}, 0);
   }
   pooled = select(along(sizes > 0, pooled, 0), pooled, 0);
@@ -82,7 +83,7 @@ LOWER("_embedding_bag _embedding_bag_forward_only", embedding_bag);
 
 // The gradient of each id's bag, or zero.
 Value for_each_id(Value grad, Value bag) {
-  return rows_of(pad_in_dim(widen(grad), 0, 0, 0, 1), bag);
+  return rows_at(pad_in_dim(widen(grad), 0, 0, 0, 1), bag);
 }
 
 Value embedding_bag_backward(Value grad, Value ids, const Type& /*offsets*/, Value bag, Value sizes,
@@ -90,13 +91,14 @@ Value embedding_bag_backward(Value grad, Value ids, const Type& /*offsets*/, Val
                              bool sparse, std::optional<Value> factors, int64_t padding_row) {
   accept_only(!sparse, "sparse gradients are not supported");
   Value shares = widen(grad);
-  if (mode == kMax) {
+  if (mode == kBagMax) {
     const Value zeros = full(grad.builder(), {shares.dtype(), {rows, grad.size(1)}}, 0);
     const Value at = select(along(sizes > 0, winners, 0), convert(winners, index_type(rows)), rows);
     return convert(scatter(zeros, as_coordinates(at), shares, elements_along(0, 2), plus),
                    grad.dtype());
   }
-  if (mode == kMean) shares = shares / along(convert(maximum(sizes, 1), shares.dtype()), shares, 0);
+  if (mode == kBagMean)
+    shares = shares / along(convert(maximum(sizes, 1), shares.dtype()), shares, 0);
   shares = for_each_id(shares, bag);
   if (factors) shares = shares * along(widen(*factors), shares, 0);
   return convert(embedding_backward(shares, ids, rows, padding_row, scale_by_frequency),
@@ -106,7 +108,7 @@ LOWER("_embedding_bag_backward", embedding_bag_backward);
 
 LOWER("_embedding_bag_per_sample_weights_backward",
       [](Value grad, Value weights, Value ids, const Type& /*offsets*/, Value bag) {
-        return convert(reduce_sum(for_each_id(grad, bag) * widen(rows_of(weights, ids)), {1}),
+        return convert(reduce_sum(for_each_id(grad, bag) * widen(rows_at(weights, ids)), {1}),
                        grad.dtype());
       });
 

@@ -12,7 +12,7 @@ using std::numbers::pi;
 // Above this shape the series would take too many terms, and an asymptotic form is accurate.
 constexpr double kLargeShape = 1e4;
 
-Value digamma(Value x) { return chlo("chlo.digamma", {x}); }
+Value psi(Value x) { return chlo("chlo.digamma", {x}); }
 
 // m - log(1 + m), where m = x / a - 1.
 Value excess(Value a, Value x) {
@@ -118,8 +118,8 @@ POINTWISE("_standard_gamma_grad", Widened, [](Value a, Value x) {
   require(real_float(a).dims() == x.dims(), "the shapes and the draws differ in size");
   const IncompleteGamma parts(a, x);
   const auto& [series, fraction] = std::pair(parts.series, parts.fraction);
-  const Value below = -x / a * ((log(x) - digamma(a + 1)) * series.value + series.slope);
-  const Value above = x / fraction.value * (log(x) - digamma(a) - fraction.slope / fraction.value);
+  const Value below = -x / a * ((log(x) - psi(a + 1)) * series.value + series.slope);
+  const Value above = x / fraction.value * (log(x) - psi(a) - fraction.slope / fraction.value);
   const Value m = (x - a) / a;
   const Value large = select(eq(m, 0), 1, (1 + m) * log1p(m) / m) + 1 / (6 * a);
   return select(eq(x, 0), 0, select(a < kLargeShape, select(parts.low, below, above), large));
@@ -140,8 +140,8 @@ POINTWISE("_dirichlet_grad", Widened, [](Value draw, Value own, Value total) {
                      ((a + (2 * k - 2)) * (a + (2 * k - 1)));
     return odd / (even / inner + 1) + 1;
   });
-  const Value slope = log(draw) - digamma(select(swapped, own, own + 1)) + digamma(total) -
-                      fraction.slope / fraction.value;
+  const Value slope =
+      log(draw) - psi(select(swapped, own, own + 1)) + psi(total) - fraction.slope / fraction.value;
   return select(swapped, draw, -draw) * slope / (a.value * fraction.value);
 });
 

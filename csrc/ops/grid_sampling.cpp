@@ -7,19 +7,19 @@ namespace {
 // at::native::detail::GridSamplerInterpolation and GridSamplerPadding
 constexpr int64_t kLinear = 0;
 constexpr int64_t kNearest = 1;
-constexpr int64_t kCubic = 2;
+constexpr int64_t kBicubic = 2;
 constexpr int64_t kZeros = 0;
 constexpr int64_t kReflection = 2;
 
 // A function of a grid's coordinate, and its derivative.
-struct Dual {
+struct Sloped {
   Value value, slope;
 };
 
 // The pixels that each point takes along one axis: [tap, point].
 struct AxisTaps {
   Value pixels;
-  Dual weights;
+  Sloped weights;
 };
 
 // [batch, channel, ...] as a row of channels for each place in the whole batch.
@@ -42,7 +42,7 @@ class Sampler {
     const int64_t axes = input.rank() - 2;
     require(real_float(input).dtype() == grid.dtype() && grid.rank() == input.rank() &&
                 grid.size(0) == input.size(0) && grid.size(-1) == axes &&
-                count(input, range(2, input.rank())) > 0 && (mode != kCubic || axes == 2),
+                count(input, range(2, input.rank())) > 0 && (mode != kBicubic || axes == 2),
             "the grid does not match the input");
     const int64_t each = count(grid, range(1, axes + 1));
     const int64_t points = grid.size(0) * each;
@@ -92,7 +92,7 @@ class Sampler {
     return select(as_coordinates(inside_), taps * as_coordinates(weight), 0);
   }
 
-  Dual padded(Dual at, int64_t size) const {
+  Sloped padded(Sloped at, int64_t size) const {
     if (padding_ == kZeros) return at;
     if (padding_ == kReflection) {
       const double low = align_corners_ ? 0 : -0.5;
@@ -109,8 +109,8 @@ class Sampler {
 
   AxisTaps taps_of(Value coordinate, Value steps, int64_t size) const {
     const double scale = static_cast<double>(align_corners_ ? size - 1 : size) / 2;
-    Dual at{(coordinate + 1) * scale - (align_corners_ ? 0 : 0.5), full_like(coordinate, scale)};
-    if (mode_ != kCubic) at = padded(at, size);
+    Sloped at{(coordinate + 1) * scale - (align_corners_ ? 0 : 0.5), full_like(coordinate, scale)};
+    if (mode_ != kBicubic) at = padded(at, size);
     if (mode_ == kNearest)
       return {round_nearest_even(at.value), {full_like(coordinate, 1), full_like(coordinate, 0)}};
 
@@ -130,7 +130,7 @@ class Sampler {
   bool align_corners_;
   Value pixels_;           // [pixel, channel]
   Value places_, inside_;  // [tap, point]
-  std::vector<Dual> weights_;
+  std::vector<Sloped> weights_;
   Addressing rows_ = slices_along(0, 2, 2);
 };
 

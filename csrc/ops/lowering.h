@@ -194,7 +194,7 @@ bool define_pointwise(std::string_view names, Math math, auto function) {
 
 #define TORCH_TPU_JOIN_(a, b) a##b
 #define TORCH_TPU_JOIN(a, b) TORCH_TPU_JOIN_(a, b)
-#define TORCH_TPU_AT_LOAD [[maybe_unused]] const bool TORCH_TPU_JOIN(kDefined, __LINE__)
+#define TORCH_TPU_AT_LOAD [[maybe_unused]] const bool TORCH_TPU_JOIN(kDefined, __COUNTER__)
 
 /// LOWER(names, function[, strides])
 #define LOWER(...) TORCH_TPU_AT_LOAD = detail::define_lowering(__VA_ARGS__)

@@ -18,8 +18,13 @@ execute_process(
 include(${PROJECT_BINARY_DIR}/located.cmake)
 
 # It calls the CPU plugin through a private copy of the product's own gate to the C API.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp ${ROOT}/csrc/base/*.cpp ${ROOT}/csrc/pjrt/*.cpp)
-add_library(strict_plugin MODULE ${sources})
+file(GLOB own_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB gate_sources CONFIGURE_DEPENDS ${ROOT}/csrc/base/*.cpp ${ROOT}/csrc/pjrt/*.cpp)
+add_library(strict_plugin MODULE ${own_sources} ${gate_sources})
+# Each group is compiled and linted as one file, so its private names must differ.
+set_source_files_properties(${own_sources} PROPERTIES UNITY_GROUP own)
+set_source_files_properties(${gate_sources} PROPERTIES UNITY_GROUP gate)
+set_target_properties(strict_plugin PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_target_properties(strict_plugin PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${ROOT}/build)
 target_compile_options(strict_plugin PRIVATE -O1 -Wall -Wextra -Wno-missing-field-initializers)
 target_compile_definitions(strict_plugin PRIVATE

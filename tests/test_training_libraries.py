@@ -10,6 +10,7 @@ import transformers
 from support import assert_matches, count
 from torch.utils.data import DataLoader
 
+from torch_tpu import _C
 from torch_tpu.integrations import safetensors as safetensors_shim
 from torch_tpu.integrations.lightning import TPUStrategy
 from torch_tpu.integrations.transformers import RandomStateCallback
@@ -101,16 +102,20 @@ def test_trainer_resumes_with_the_same_dropout(lora, saved_at, tmp_path, shim):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "late_compiles"),
     [
-        {"logging_steps": 5},
-        pytest.param({"bf16": True, "gradient_checkpointing": True}, marks=pytest.mark.full),
+        ({}, {}),
+        # The first log adds an op to the optimizer's program, and one to the next step's.
+        ({"logging_steps": 5}, {6: 2}),
+        pytest.param({"bf16": True, "gradient_checkpointing": True}, {}, marks=pytest.mark.full),
     ],
 )
-def test_trainer_settles_into_few_programs(options, tmp_path):
+def test_trainer_settles_into_few_programs(options, late_compiles, tmp_path):
+    _C.forget_programs()  # other tests train the same model
     counts = Counts()
     run_trainer(tmp_path, 0.3, False, counts=counts, max_steps=14, **options)
-    assert counts.compiles[-1] == counts.compiles[2]
+    by_step = enumerate(torch.tensor(counts.compiles).diff().tolist(), 2)
+    assert {step: new for step, new in by_step if new and step > 3} == late_compiles
     assert torch.tensor(counts.launches).diff()[1:].max() <= 4
 
 

@@ -92,7 +92,9 @@ def test_exact_ops_stay_exact(check):
     with_rounding(f"check_{check}()")
 
 
-@pytest.mark.parametrize("name", ["mlp", "gpt", pytest.param("resnet", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "name", ["mlp", *(pytest.param(name, marks=pytest.mark.full) for name in ("gpt", "resnet"))]
+)
 def test_models_train_to_the_cpus_loss(name):
     with_rounding(
         f"""

@@ -123,6 +123,7 @@ def test_an_unexpected_pass_and_an_unlisted_fallback_are_surprises():
     )
 
 
+@pytest.mark.full
 def test_a_crashed_worker_costs_one_case():
     options = {"limit": 1, "variants": 0}
     jobs = [(Case("op", name, "float32"), options) for name in ("no such entry", "neg")]
@@ -131,6 +132,7 @@ def test_a_crashed_worker_costs_one_case():
     assert (passed["failures"], passed["trials"]) == ({}, {"forward": 1, "backward": 1})
 
 
+@pytest.mark.full
 def test_a_run_resumes_and_tries_a_failure_again_with_as_many_samples(tmp_path):
     done = {"trials": {}, "failures": {}, "samples": None}
     failed = done | {"failures": {"forward": "wrong"}}

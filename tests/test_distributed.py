@@ -29,9 +29,9 @@ def assert_passed(names, ranks, folder):
 @pytest.mark.parametrize(
     ("transport", "ranks"),
     [
-        ("device", 4),
+        ("device", 2),
         ("host", 2),
-        pytest.param("device", 2, marks=full),
+        pytest.param("device", 4, marks=full),
         pytest.param("host", 4, marks=full),
     ],
 )
@@ -55,6 +55,7 @@ def test_collectives_between_devices_whose_ids_are_out_of_order(tmp_path):
     run_checks("device", 4, collectives.CHECKS, tmp_path, TORCH_TPU_PLATFORM=STRICT)
 
 
+@full
 def test_ranks_whose_chips_form_no_slice_go_through_the_host_and_say_so(tmp_path):
     source = """
         dist.init_process_group("tpu_dist")

@@ -68,6 +68,7 @@ def test_a_failing_check_is_named_and_the_others_go_on(tmp_path, monkeypatch):
     assert "| Traceback" in (tmp_path / "report").read_text()
 
 
+@pytest.mark.full
 def test_a_check_that_hangs_is_stopped_and_shows_where(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_TPU_PLATFORM", str(STRICT))
     monkeypatch.setenv("STRICT_PLUGIN_HOLD", "run")

@@ -42,12 +42,14 @@ if __name__ == "__main__":
 
 
 def combinations():
-    """`make test` has each host under torchrun, with each order, and the smaller ones spawned."""
-    for (h, host), (n, launcher), (o, order) in itertools.product(
-        enumerate(HOSTS), enumerate(["torchrun", "spawn"]), enumerate(IMPORTS)
-    ):
-        quick = (h + n + 1) % 3 == o and (launcher == "torchrun" or HOSTS[host].devices < 8)
-        yield pytest.param(host, launcher, order, marks=[] if quick else [pytest.mark.full])
+    """`make test` has each launcher and each order once."""
+    quick = [
+        ("vm", "spawn", "never"),
+        ("kaggle", "torchrun", "after"),
+        ("colab", "torchrun", "before"),
+    ]
+    for each in itertools.product(HOSTS, ["torchrun", "spawn"], IMPORTS):
+        yield pytest.param(*each, marks=[] if each in quick else [pytest.mark.full])
 
 
 @pytest.mark.parametrize(("name", "launcher", "order"), list(combinations()))

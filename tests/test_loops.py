@@ -259,6 +259,7 @@ def resident():
 """
 
 
+@pytest.mark.full
 def test_memory_is_flat_over_10000_steps():
     early, late = script_result(
         RESIDENT
@@ -297,6 +298,7 @@ print(json.dumps([x[0].item(), torch.tpu.stats()["compiles"], resident() - early
     assert growth < 64 << 20
 
 
+@pytest.mark.full
 def test_a_long_chain_that_autograd_holds_is_cut_into_equal_programs():
     def program(device):
         x = y = torch.linspace(0.1, 1, 4).to(device).requires_grad_()

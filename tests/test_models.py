@@ -16,7 +16,7 @@ from benchmarks import models
 @pytest.mark.parametrize(
     ("name", "optimizer"),
     [
-        pytest.param(*pair, marks=pytest.mark.full) if pair == ("resnet", "momentum") else pair
+        pytest.param(*pair, marks=pytest.mark.full) if pair[0] == "resnet" else pair
         for pair in itertools.product(MODELS, OPTIMIZERS)
     ],
 )

@@ -169,6 +169,7 @@ for optimizer, good in [("momentum", 0), ("adamw", 2), ("fused", 0)]:
 """
 
 
+@pytest.mark.full
 def test_a_step_that_the_host_has_no_room_for():
     limit = """
 import functools, resource

@@ -36,6 +36,7 @@ print(json.dumps([losses("tpu"), losses("cpu")]))
 """
 
 
+@pytest.mark.full
 def test_small_models_for_v5e(compiler):
     ours, expected = script_result(SMALL_MODELS, TORCH_TPU_TARGET="v5e")
     assert_matches(ours, expected, rtol=1e-3, atol=0)

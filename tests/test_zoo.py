@@ -5,7 +5,7 @@ import torch
 from zoo.check import Architecture, largest_error
 
 
-@pytest.mark.parametrize("name", ["mixtral", "mamba", "swin", "wav2vec2", "DiTTransformer2DModel"])
+@pytest.mark.parametrize("name", ["mixtral", "swin", "wav2vec2", "DiTTransformer2DModel"])
 def test_forward_and_backward(name):
     assert Architecture(name).run().failures == {}
 

@@ -1,6 +1,9 @@
 """Exported programs: saved, loaded and run with no model code, here and in JAX."""
 
+import copy
+import gc
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -10,9 +13,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 from support import DEVICE, ROOT, assert_matches, count, run_script, to_host
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_tpu
 from benchmarks import models
+from torch_tpu import _modules
 from torch_tpu_exported import FormatError
 
 VERSION_1 = ROOT / "tests" / "data" / "exported_v1.safetensors"
@@ -149,6 +154,37 @@ def test_each_call_draws_new_numbers():
     first, second = (exported.to_jax()(x.numpy(), key=jax.random.key(seed)) for seed in (0, 1))
     assert set(first.tolist()) == {0, 2}
     assert first.tolist() != second.tolist()
+
+
+def test_a_program_is_freed_with_its_last_copy():
+    x = torch.arange(3.0).to(DEVICE)
+    gc.collect()
+    before = len(_modules._known)
+    exported = torch_tpu.export(Function(lambda x: x.flip(0) + x), (x,))
+    results = [exported(x)]
+    for clone in (copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))):
+        exported = clone(exported)
+        results.append(exported(x))
+    assert len(_modules._known) == before + 1
+    del exported
+    gc.collect()
+    assert len(_modules._known) == before
+    assert torch.stack(results).tolist() == [[2, 2, 2]] * 3
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(("size", "mode"), [(4, "real"), (5, "fake"), (6, "jit")])
+def test_a_traced_graph_outlives_the_program_that_it_calls(size, mode):
+    x = torch.arange(float(size)).to(DEVICE)
+    owner = [torch_tpu.export(Function(lambda x: x.flip(0) * x), (x,))]
+
+    def call(x):
+        return owner[0](x)
+
+    graph = torch.jit.trace(call, x) if mode == "jit" else make_fx(call, tracing_mode=mode)(x)
+    owner.clear()
+    gc.collect()
+    assert_matches(graph(x + 1), (x + 1).flip(0) * (x + 1))
 
 
 def test_what_cannot_be_exported():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from jax.experimental import pallas as pl
 from support import DEVICE, assert_matches, count, program_text, run_script, to_host
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_tpu
 from torch_tpu.tpu.pallas import jax_op
@@ -122,6 +123,14 @@ def test_gradients_in_other_dtypes(dtype):
     y = jax_op(jnp.exp)(x.to(DEVICE))
     expected = [x.exp(), torch.autograd.grad(x.exp(), x, weights)]
     assert_matches([y, torch.autograd.grad(y, x, weights.to(DEVICE))], expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda f, x: make_fx(f)(x)], ids=["jit", "fx"])
+def test_a_traced_jax_op_follows_a_new_input(trace):
+    sine, x = jax_op(jnp.sin), torch.randn(4)
+    traced = trace(lambda x: sine(x) * 2, torch.zeros(4).to(DEVICE))
+    assert_matches(traced(x.to(DEVICE)), x.sin() * 2)
 
 
 def test_a_jax_op_can_be_exported():

@@ -30,6 +30,9 @@ class Exported:
         self._archive = archive
         self._on_device: dict[torch.device, list[torch.Tensor]] = {}
 
+    def __reduce__(self) -> tuple[type["Exported"], tuple[Archive]]:
+        return Exported, (self._archive,)
+
     @property
     def stablehlo(self) -> str:
         return self._archive.stablehlo
@@ -48,7 +51,7 @@ class Exported:
         return self._archive.to_jax()
 
     @functools.cached_property
-    def _key(self) -> str:
+    def _module(self) -> _modules.Module:
         archive = self._archive
         operands = archive.inputs + [(x.dtype.name, list(x.shape)) for x in self.weights.values()]
         operands += [("uint32", [archive.random_words])] * (archive.random_words > 0)
@@ -68,7 +71,7 @@ class Exported:
         if archive.random_words:
             words = torch.randint(2**32, (archive.random_words,), device=device)
             inputs.append(words.to(torch.uint32))
-        results = _modules.call(self._key, inputs, device)
+        results = _modules.call(self._module, inputs, device)
         for number, fault in enumerate(archive.faults, start=1):
             torch._assert_async(results[-1] != number, fault)
         return unflatten(archive.output_tree, iter(results))

@@ -43,8 +43,8 @@ def _lower(function: Flat, inputs: Sequence[Any]) -> tuple[str, Sequence[Any]]:
 
 def register(
     name: str, function: Callable[[bool], Flat], inputs: Sequence[Any], wide: bool
-) -> tuple[str, Sequence[Any]]:
-    """The module's key and its results' types. `function(interpret)` is what to trace."""
+) -> tuple[_modules.Module, Sequence[Any]]:
+    """The module and its results' types. `function(interpret)` is what to trace."""
     with tracing(True, wide):
         text, results = _lower(function(True), inputs)
     with_mosaic = mosaic_error = ""

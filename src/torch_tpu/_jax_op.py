@@ -59,7 +59,7 @@ class _Traced:
         return [x.conj() for x in pullback([y.conj() for y in arrays[:count]])]
 
     @functools.cached_property
-    def backward(self) -> str:
+    def backward(self) -> _modules.Module:
         types = [self._results[i] for i in self.differentiable]
         types += self._results[self.structure.num_leaves :]
         return _jax.register(

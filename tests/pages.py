@@ -9,9 +9,9 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *cells])
 
 
-def rewrite(page, target, paragraphs):
-    """Replaces what stands between the marker of that `make` target and the end marker."""
-    begin, text = f"<!-- Written by `make {target}` -->", page.read_text()
-    before, after = text.partition(begin)[0], text.partition(END)[2]
-    page.write_text("\n\n".join([before + begin, *paragraphs, END + after]))
+def rewrite(page, target, paragraphs, part=""):
+    """Replaces what stands between the marker of that `make` target and the next end marker."""
+    begin = f"<!-- Written by `make {target}`{part and ': '}{part} -->"
+    before, rest = page.read_text().split(begin)
+    page.write_text("\n\n".join([before + begin, *paragraphs, END + rest.partition(END)[2]]))
     return page

@@ -1,7 +1,7 @@
-"""Runs every sample of PyTorch's test databases, and writes the coverage table of the docs.
+"""Runs every sample of PyTorch's test databases, and writes the results into the docs.
 
-A run goes on from where the last one stopped, and tries again what failed there. After a whole run
-with no surprise, the next starts afresh.
+A stage is written once all its cases have run. A run goes on from where the last one stopped, and
+tries again what failed there. After a whole run with no surprise, the next starts afresh.
 """
 
 import argparse
@@ -107,13 +107,16 @@ def main():
             failed += bool(found)
             for surprise in found:
                 print(f"{stage} {case}, {surprise}\n", flush=True)
+        ran = {case: outcomes.get((stage, str(case))) for case in cases_of(stage, everything)}
+        finished = all(outcome and "trials" in outcome for outcome in ran.values())
+        if finished and stage in USUAL_STAGES and not args.quick:
+            print(f"Wrote {report.write(stage, ran, ROOT / 'docs' / 'operators.md')}")
     print(f"{failed} cases did not go as expected")
     if not args.quick and all(
         done(stage, case, args.samples)
         for stage in USUAL_STAGES
         for case in cases_of(stage, everything)
     ):
-        print(f"Wrote {report.write(everything, outcomes, ROOT / 'docs' / 'operators.md')}")
         args.results.rename(args.results.with_suffix(".finished"))
     sys.exit(1 if failed else 0)
 

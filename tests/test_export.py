@@ -187,6 +187,18 @@ def test_a_traced_graph_outlives_the_program_that_it_calls(size, mode):
     assert_matches(graph(x + 1), (x + 1).flip(0) * (x + 1))
 
 
+def test_a_shift_of_values_that_xla_merges_is_right_in_jax():
+    def shift(x):
+        written, read = x.neg().view(-1), x.neg().view(-1)
+        written[1:] = read[:-1].flip(0)
+        return written
+
+    for size in (6, 7, 33):
+        x = torch.complex(torch.arange(float(size)), torch.ones(size)).view(-1, 1)
+        in_jax = torch_tpu.export(Function(shift), (x,)).to_jax()
+        np.testing.assert_array_equal(in_jax(x.numpy()), shift(x).numpy())
+
+
 def test_what_cannot_be_exported():
     with pytest.raises(ValueError, match=r"model.eval\(\)"):
         torch_tpu.export(torch.nn.BatchNorm1d(3), (torch.randn(4, 3),))

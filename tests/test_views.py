@@ -190,3 +190,16 @@ def test_a_shift_within_a_reshaped_tensor_reads_the_old_elements(computed):
         return x
 
     assert_like_cpu(program)
+
+
+def test_a_shift_of_values_that_xla_finds_to_be_the_same():
+    """The write and its update each put the complex numbers together from their parts."""
+
+    def program(device):
+        parts = torch.arange(6.0).to(device)
+        z = torch.complex(parts, -parts)
+        torch.view_as_real(z)[:, 0].add_(1)
+        z[1:] = z[:-1].flip(0)
+        return z
+
+    assert_like_cpu(program)

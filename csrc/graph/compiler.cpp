@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/interruption.h"
 #include "graph/runtime.h"
+#include "hlo/separate_updates.h"
 
 namespace torch_tpu::graph {
 namespace {
@@ -89,23 +90,22 @@ std::string tpu_compile_options(const Source& source, pjrt::Options more) {
 Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
     : client_(client),
       on_tpu_(client.platform_name() == "tpu"),
+      on_cpu_(client.platform_name() == "cpu"),
       options_(on_tpu_ ? kCommonOptions : client_compile_options(client, settings)),
       tpu_options_(settings.tpu_compile_options),
       dump_dir_(settings.dump_dir) {
   const std::string kind = client.device_kind(client.devices()[0]);
-  const bool on_cpu = client.platform_name() == "cpu";
-  target_.uses_eigen = target_.rounds_correctly = on_cpu;
+  target_.uses_eigen = target_.rounds_correctly = on_cpu_;
   if (on_tpu_) target_ = ops::tpu_target(kind);
   if (!settings.rehearsal_topology.empty()) {
     target_ = ops::tpu_target(settings.rehearsal_topology);
     target_.runs_mosaic = on_tpu_;
     rehearsal_.emplace(pjrt::Plugin::load(settings.rehearsal_plugin), settings.rehearsal_topology);
   }
-  target_.overwrites_early = on_cpu;  // in a rehearsal too
   if (settings.cache_dir.empty()) return;
   // One program compiles to different code for two slices of the same chip. The CPU plugin's
   // topology is only its number of devices, on which no code depends.
-  const std::string slice = on_cpu ? "" : client.topology();
+  const std::string slice = on_cpu_ ? "" : client.topology();
   std::string identity = str(client.plugin().build(), '\n', client.platform_version(), '\n', kind,
                              '\n', Digest().add(slice).hex(), '\n', processor_features(), '\n',
                              pjrt::compile_options(options_, false, {}), '\n',
@@ -116,10 +116,14 @@ Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
   cache_.emplace(settings.cache_dir, settings.cache_bytes, identity);
 }
 
+std::string Compiler::text_for_plugin(const Source& source) const {
+  return on_cpu_ ? hlo::with_separate_updates(source.text) : source.text;
+}
+
 pjrt::LoadedExecutable Compiler::compile_afresh(const Source& source) const {
   const LongCompileNotice notice;
   if (rehearsal_) rehearsal_->compile(source.text, tpu_compile_options(source, tpu_options_));
-  return client_.compile(source.text,
+  return client_.compile(text_for_plugin(source),
                          on_tpu_ ? tpu_compile_options(source, tpu_options_)
                                  : pjrt::compile_options(options_, false, source.replicas));
 }
@@ -140,7 +144,7 @@ pjrt::LoadedExecutable Compiler::compile_interruptibly(const Source& source) con
 
 std::shared_ptr<const LoadedProgram> Compiler::compile(const Source& source) const {
   if (!dump_dir_.empty()) dump(source.text);
-  const std::string key = source.text + join(source.replicas);
+  const std::string key = text_for_plugin(source) + join(source.replicas);
   if (const auto saved = cache_ ? cache_->find(key) : std::nullopt) {
     try {
       auto program = std::make_shared<LoadedProgram>(client_.load(*saved));

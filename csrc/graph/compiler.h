@@ -51,12 +51,13 @@ class Compiler {
   bool accepts(const std::string& text) const;
 
  private:
+  std::string text_for_plugin(const Source& source) const;
   pjrt::LoadedExecutable compile_interruptibly(const Source& source) const;
   pjrt::LoadedExecutable compile_afresh(const Source& source) const;
   void dump(const std::string& text) const;
 
   const pjrt::Client& client_;
-  bool on_tpu_;
+  bool on_tpu_, on_cpu_;
   ops::Target target_;
   pjrt::Options options_, tpu_options_;
   std::string dump_dir_;

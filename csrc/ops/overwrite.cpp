@@ -10,36 +10,36 @@ namespace {
 using hlo::Instruction;
 using hlo::Value;
 
-// Whether `update` may come from `source` by ops that can be fused. A long search gives up with
-// yes.
-bool fuses_with(Value update, Value source) {
+bool is_one_number(Value x) {
+  const Instruction* spread = x.builder().made_by(x, "stablehlo.broadcast_in_dim");
+  return spread != nullptr && spread->operands[0].rank() == 0;
+}
+
+// Whether `update` may come, by ops that can be fused, from a buffer that could be `x`'s. XLA
+// merges equal values, so any of that size could. A long search gives up with yes.
+bool may_read(Value update, Value x) {
   constexpr size_t kLongestSearch = 512;
   std::set<uint32_t> seen;
   for (hlo::Values left{update}; !left.empty();) {
     const Value value = left.back();
     left.pop_back();
-    if (value.id() == source.id() || seen.size() == kLongestSearch) return true;
+    if (is_one_number(value) || !seen.insert(value.id()).second) continue;
+    if (seen.size() > kLongestSearch || (value.numel() == x.numel() && value.dtype() == x.dtype()))
+      return true;
     const Instruction* maker = value.builder().maker(value);
-    if (maker == nullptr || value.id() < source.id() || !seen.insert(value.id()).second ||
-        maker->op == "stablehlo.dot_general" || maker->op == "stablehlo.convolution") {
-      continue;
+    if (maker != nullptr && maker->op != "stablehlo.dot_general" &&
+        maker->op != "stablehlo.convolution") {
+      left.insert(left.end(), maker->operands.begin(), maker->operands.end());
     }
-    left.insert(left.end(), maker->operands.begin(), maker->operands.end());
   }
   return false;
 }
 
-// Where a change of shape or layout lies between a buffer and its update, the CPU compiler may
-// write in place while it still reads the old elements. A barrier does not stop it.
+// See hlo/separate_updates.h for the fault. Its remedy is not known to suit libtpu.
 bool may_race(Value x, Value update) {
   const Instruction* maker = x.builder().maker(x);
-  if (maker == nullptr || maker->op == "stablehlo.dynamic_update_slice") return false;
-  while (maker != nullptr &&
-         (maker->op == "stablehlo.reshape" || maker->op == "stablehlo.transpose")) {
-    x = maker->operands[0];
-    maker = x.builder().maker(x);
-  }
-  return fuses_with(update, x);
+  return maker != nullptr && maker->op != "stablehlo.dynamic_update_slice" && !is_one_number(x) &&
+         may_read(update, x);
 }
 
 Value without_reshapes(Value x) {

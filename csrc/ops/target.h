@@ -29,8 +29,8 @@ struct Target {
   bool is_short_of_bandwidth = false;
   /// Whether products may go to Eigen's kernels, which are very slow for a few shapes.
   bool uses_eigen = true;
-  /// Whether an update in place may begin while the old elements are still being read.
-  bool overwrites_early = true;
+  /// Whether the text may reach XLA's CPU compiler without `hlo::with_separate_updates`.
+  bool overwrites_early = false;
   /// Whether it takes Pallas kernels as they are. Elsewhere they are interpreted.
   bool runs_mosaic = false;
 
@@ -52,7 +52,6 @@ constexpr Target tpu_target(std::string_view chip) {
       .has_matrix_unit = true,
       .is_short_of_bandwidth = names("v4") || names("v5e") || names("v5 lite"),
       .uses_eigen = false,
-      .overwrites_early = false,
       .runs_mosaic = true,
   };
 }

@@ -103,7 +103,7 @@ std::tuple<std::string, size_t, std::vector<std::string>> export_text(const Subg
                                                                       bool draws) {
   ops::Target target = ops::tpu_target("");
   target.runs_mosaic = graph::Runtime::get().target().runs_mosaic;
-  target.overwrites_early = true;  // it may be run on the CPU
+  target.overwrites_early = true;  // JAX may run it on the CPU
   const graph::Routine& routine = subgraph.routine();
   ops::Translation translation(target);
   for (uint32_t i = 0; i < routine.scalars.size(); ++i) {

@@ -59,7 +59,7 @@ namespace {
 constexpr std::string_view kUpdate = "stablehlo.dynamic_update_slice";
 
 // Behind a change of shape, the CPU compiler may update in place while it still reads the old
-// elements. csrc/ops/overwrite.cpp avoids that only for the CPU.
+// elements. The product avoids that only where it knows of the CPU.
 void update_by_selection(Writer& out, const std::vector<Value>& given) {
   const auto written = [&](const Value& base, const Value& update) {
     std::vector operands{base, update};

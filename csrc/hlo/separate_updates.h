@@ -1,0 +1,17 @@
+// A remedy for a fault of XLA's CPU compiler.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace torch_tpu::hlo {
+
+/// A builder's text, in which each dynamic_update_slice has its update in a buffer of its own.
+///
+/// Otherwise the compiler may fuse the update's computation into the write, and then overwrite
+/// elements that it has yet to read. That takes a change of shape beside the write, which its own
+/// rewrites can put there, so no search of the text finds every case. A barrier does not stop the
+/// fusion, and a call that may not be inlined does.
+std::string with_separate_updates(std::string_view text);
+
+}  // namespace torch_tpu::hlo

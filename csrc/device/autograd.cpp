@@ -88,8 +88,6 @@ PyObject* object_in_context(const std::string& key) {
   return object ? object->ptr(&object->pyinterpreter()) : nullptr;
 }
 
-void clear_in_context(const std::string& key) { Objects::set(key, nullptr); }
-
 void set_precision_objects(const std::array<const void*, 3>& objects) {
   precision_objects = objects;
 }

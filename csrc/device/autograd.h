@@ -17,9 +17,6 @@ graph::Origin current_origin();
 
 /// One of PyTorch's thread-local objects, which autograd hands on to its threads, or null.
 PyObject* object_in_context(const std::string& key);
-/// Leaves no object there. A thread would free even None after Python has seen it end, which aborts
-/// the process if Python is exiting by then.
-void clear_in_context(const std::string& key);
 
 /// The key under which Python keeps the innermost `torch.tpu.precision` among those objects.
 inline constexpr const char* kPrecisionKey = "torch_tpu.precision";

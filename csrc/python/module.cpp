@@ -1,9 +1,11 @@
 // torch_tpu._C
+#include <ATen/ThreadLocalPythonObjects.h>
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Generator.h>
+#include <torch/csrc/PyInterpreter.h>
 
 #include "device/autograd.h"
 #include "device/context.h"
@@ -106,6 +108,16 @@ void bind_runtime(py::module_& m) {
         [](int mode) { graph::eager_mode() = static_cast<graph::EagerMode>(mode); });
 }
 
+// PyTorch's own `_stash_obj_in_tls` takes no reference in 2.11, and frees the object all the same.
+// None leaves nothing there: a thread would free it after Python has seen the thread end, which
+// aborts the process if Python is exiting by then.
+void set_in_context(const std::string& key, py::object value) {
+  std::shared_ptr<c10::SafePyObject> owned;
+  if (!value.is_none())
+    owned = std::make_shared<c10::SafePyObject>(value.release().ptr(), getPyInterpreter());
+  at::impl::ThreadLocalPythonObjects::set(key, std::move(owned));
+}
+
 void bind_device(py::module_& m) {
   m.def("register_backend", &device::register_backend);
   m.def("unused_lowerings", &device::unused_lowerings);
@@ -122,7 +134,7 @@ void bind_device(py::module_& m) {
     PyObject* object = device::object_in_context(key);
     return py::reinterpret_borrow<py::object>(object == nullptr ? Py_None : object);
   });
-  m.def("clear_in_context", &device::clear_in_context);
+  m.def("set_in_context", &set_in_context);
   m.attr("PRECISION_KEY") = device::kPrecisionKey;
   m.def("note_precision_change", &device::note_precision_change);
   m.def("set_precision_objects", [](py::handle low, py::handle high, py::handle highest) {

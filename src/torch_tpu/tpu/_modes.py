@@ -58,11 +58,8 @@ def precision(level: Precision) -> Iterator[None]:
 def in_context(key: str, value: object) -> Iterator[None]:
     """Keeps `value` where the extension finds it, on this thread and on those of its gradients."""
     previous = _C.object_in_context(key)
-    torch._C._stash_obj_in_tls(key, value)
+    _C.set_in_context(key, value)
     try:
         yield
     finally:
-        if previous is None:
-            _C.clear_in_context(key)
-        else:
-            torch._C._stash_obj_in_tls(key, previous)
+        _C.set_in_context(key, previous)

@@ -179,11 +179,13 @@ def test_new_draws_compile_nothing():
     assert (len(values), count("compiles")) == (5, 1)
 
 
-def test_an_op_on_the_cpu_follows_the_device_seed(fallback_allowed):
-    library = torch.library.Library("test_random", "DEF")
-    library.define("counts(Tensor rates, Generator? generator=None) -> Tensor")
-    library.impl("counts", torch.poisson, "CPU")
+# Once a library has been destroyed, torch 2.11 cannot import Inductor.
+LIBRARY = torch.library.Library("test_random", "DEF")
+LIBRARY.define("counts(Tensor rates, Generator? generator=None) -> Tensor")
+LIBRARY.impl("counts", torch.poisson, "CPU")
 
+
+def test_an_op_on_the_cpu_follows_the_device_seed(fallback_allowed):
     def draw(seed):
         torch.tpu.manual_seed(seed)
         return torch.ops.test_random.counts(torch.full([20], 9.0, device=DEVICE)).tolist()

@@ -61,7 +61,9 @@ def main():
         path = args.folder / f"{dist.get_rank()}.json"
         path.write_text(json.dumps(run(args.names, args.folder)))
         return
-    _install_threaded_pg()
+    world = _install_threaded_pg()
+    if not hasattr(type(world), "comms"):  # which destroy_process_group reads, in torch 2.11
+        world.comms = []
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
     ShardingPropagator._fake_mode_lock = threading.Lock()
     store = dist.HashStore()

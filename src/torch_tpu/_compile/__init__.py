@@ -4,11 +4,26 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule
 
 from torch_tpu._compile import partition
+
+
+def _fake_attention_gradients(
+    _grad: torch.Tensor, *given: torch.Tensor, **_options: Any
+) -> tuple[torch.Tensor | None, ...]:
+    """Those of the query, the key, the value and the bias."""
+    return tuple(None if x is None else torch.empty_like(x) for x in given[:4])
+
+
+# torch 2.11 does not know its shapes, and so cannot compile a model that trains with attention.
+_ATTENTION_BACKWARD = "aten::_scaled_dot_product_fused_attention_overrideable_backward"
+if not torch._C._dispatch_has_kernel_for_dispatch_key(_ATTENTION_BACKWARD, "Meta"):
+    _library = torch.library.Library("aten", "IMPL")
+    _library.impl(_ATTENTION_BACKWARD, _fake_attention_gradients, "Meta")
 
 
 def uses_device(module: GraphModule) -> bool:

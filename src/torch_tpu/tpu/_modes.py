@@ -4,8 +4,6 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
-import torch
-
 from torch_tpu import _C, _runtime
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy import special, stats
 from support import DEVICE, assert_like_cpu, assert_matches
 
@@ -18,6 +19,20 @@ def test_against_the_cpu():
         return [getattr(torch.special, name)(x) for name in names.split()], torch.special.ndtri(p)
 
     assert_like_cpu(program, rtol=1e-10, atol=0)
+
+
+def test_functions_that_level_off_reach_their_limits():
+    """Whatever is missing from a limit, an activation multiplies by its input."""
+    sizes = torch.logspace(1.5, 37, 64)
+    functions = [F.gelu, F.silu, F.mish, F.softplus, F.elu, F.hardswish]
+    functions += [lambda x: x * torch.special.ndtr(x), lambda x: x * (1 - x.erf())]
+    functions += [lambda x: x * (1 + x.tanh()), lambda x: x * (1 - x.sigmoid())]
+
+    def program(device):
+        x = torch.cat([sizes, -sizes]).to(device)
+        return [function(x) for function in functions]
+
+    assert_like_cpu(program, rtol=1e-6, atol=1e-10)
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ bool uses_tanh(std::string_view approximate) {
 // 2 * P(X <= x) - 1, for a standard normal X.
 Value centred_cdf(Value x, bool approximate) {
   if (approximate) return tanh(kSqrt2OverPi * (x + kCubic * x * x * x));
-  return chlo("chlo.erf", {x * kSqrtHalf});
+  return erf(x * kSqrtHalf);
 }
 
 POINTWISE("gelu", Widened, [](Value x, std::string_view approximate) {

@@ -73,6 +73,13 @@ Value sign_bit(Value x) {
   return (is_float(x.dtype()) ? bitcast_convert(x, signed_of_size(byte_size(x.dtype()))) : x) < 0;
 }
 
+// XLA's float32 polynomial may level off short of 1, and GELU multiplies what is missing by x.
+Value erf(Value x) {
+  constexpr double kLevel = 3.8325;  // from here on, erf is within one rounding of 1
+  const Value y = chlo("chlo.erf", {x});
+  return x.dtype() == DType::F32 ? select(abs(x) > kLevel, sign(x), y) : y;
+}
+
 Value log_add_exp(Value a, Value b) {
   if (is_complex(a.dtype())) {
     const Value larger = select(real(a) >= real(b), a, b);

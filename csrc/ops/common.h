@@ -46,6 +46,7 @@ Value move_axis(Value x, int64_t from, int64_t to);
 inline Value trunc(Value x) { return select(x < 0, ceil(x), floor(x)); }
 Value sign_bit(Value x);
 Value log_add_exp(Value a, Value b);
+Value erf(Value x);
 
 /// Runs `step(i, state)` for each 32-bit i below `trips`, and gives the last state.
 Values for_loop(const Term& trips, Values state,

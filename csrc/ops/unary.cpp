@@ -32,7 +32,7 @@ POINTWISE("atan", Float, [](Value x) { return chlo("chlo.atan", {x}); });
 POINTWISE("asinh", Float, [](Value x) { return chlo("chlo.asinh", {x}); });
 POINTWISE("acosh", Float, [](Value x) { return chlo("chlo.acosh", {x}); });
 POINTWISE("atanh", Float, [](Value x) { return chlo("chlo.atanh", {x}); });
-POINTWISE("erf", Float, [](Value x) { return chlo("chlo.erf", {x}); });
+POINTWISE("erf", Float, [](Value x) { return erf(x); });
 POINTWISE("erfc", Float, [](Value x) { return chlo("chlo.erfc", {x}); });
 
 // XLA adds log(1/2) to the exponent, which costs a large argument ten roundings.

@@ -27,7 +27,13 @@ def _print_from_the_host(format_tensor: Function) -> Function:
 
     @functools.wraps(format_tensor)
     def format_copy(tensor: torch.Tensor, indent: int) -> str:
-        return format_tensor(tensor.cpu() if tensor.device.type == "tpu" else tensor, indent)
+        if tensor.device.type != "tpu":
+            return format_tensor(tensor, indent)
+        # Older Dynamos format an optimizer's parameters to label their guards. That would copy
+        # all the weights, and part the backward pass from the optimizer's step for good.
+        if torch.__version__ < "2.13" and torch._guards.CompileContext.try_get():
+            return "..."
+        return format_tensor(tensor.cpu(), indent)
 
     return format_copy
 

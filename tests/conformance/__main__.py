@@ -100,7 +100,7 @@ def main():
         environment = ENVIRONMENT | STAGES[stage] | {"TORCH_TPU_CACHE_DIR": args.cache}
         quick = args.quick or stage not in OPTIMISED_STAGES
         for case, outcome in run_in_parallel(jobs, args.jobs, environment, quick):
-            outcomes[stage, str(case)] = outcome = outcome | {"samples": limit(stage, case)}
+            outcomes[stage, str(case)] = outcome = {"samples": limit(stage, case)} | outcome
             with args.results.open("a") as results:
                 results.write("\n" + json.dumps([stage, str(case), outcome]))
             found = surprises(case, outcome, stage)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 
 from conformance import operators
 from conformance.running import Outcome, run_trials
-from conformance.trial import Place, some, tensors_in
+from conformance.trial import Place, tensors_in
 from torch_tpu import _C
 
 
@@ -66,11 +66,11 @@ def _at_two_sizes(name, dtype, sample):
 
 
 def run(name, dtype, limit):
-    """The outcome of those of `limit` samples, or of all, that were padded."""
+    """The outcome of those of the chosen samples that were padded."""
     samples = operators.samples_of(name, dtype)
     sized = [s for s in samples if any(x.numel() > 1 for x in tensors_in([s.input, s.args]))]
     total = Outcome()
-    for sample in some(sized, limit, name):
+    for sample in limit.choose(sized, name):
         _C.forget_programs()
         with warnings.catch_warnings(action="ignore"):
             trials = _at_two_sizes(name, dtype, sample)

@@ -7,6 +7,7 @@ import torch
 from conformance import bounded, foreach, modules, operators, optimizers
 from conformance.expected import expected_failures
 from conformance.running import run_trials
+from conformance.trial import Limit
 from torch_tpu import _C
 
 DATABASES = {"op": operators, "foreach": foreach, "module": modules, "optim": optimizers}
@@ -29,12 +30,16 @@ class Case(NamedTuple):
         """`limit` samples forward and backward, or all; `variants` in each of the other ways."""
         _C.forget_sizes()
         dtype = getattr(torch, self.dtype)
+        limit = Limit(limit)
         if stage == "bounded":
-            return bounded.run(self.name, dtype, limit)
-        if stage == "traced":
-            return run_trials(operators.traced_trials(self.name, dtype, limit))
-        trials = DATABASES[self.database].trials(self.name, dtype, limit, variants)
-        return run_trials(trials, most_seconds, as_constants=stage == "constants")
+            outcome = bounded.run(self.name, dtype, limit)
+        elif stage == "traced":
+            outcome = run_trials(operators.traced_trials(self.name, dtype, limit))
+        else:
+            trials = DATABASES[self.database].trials(self.name, dtype, limit, variants)
+            outcome = run_trials(trials, most_seconds, as_constants=stage == "constants")
+        outcome.samples = limit.most if limit.left_some_out else None
+        return outcome
 
 
 def all_cases():

@@ -41,7 +41,8 @@ def trials(name, dtype, limit, variants):
         samples = entry.sample_inputs(
             "cpu", dtype, backward, num_input_tensors=[2], noncontiguous=noncontiguous
         )
-        for sample in some(samples, variants if noncontiguous else limit, name):
+        chosen = some(samples, variants, name) if noncontiguous else limit.choose(samples, name)
+        for sample in chosen:
             # The numbers of addcmul and addcdiv stay on the CPU, as CUDA wants them.
             if isinstance(numbers := sample.kwargs.get("scalars"), torch.Tensor):
                 sample.kwargs["scalars"] = numbers.tolist()

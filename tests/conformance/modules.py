@@ -8,7 +8,7 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 
 from conformance.operators import own_tolerance
-from conformance.trial import Place, Trial, gradients, some
+from conformance.trial import Place, Trial, gradients
 
 ENTRIES = {info.formatted_name: info for info in module_db}
 
@@ -36,7 +36,7 @@ def trials(name, dtype, limit, _variants):
     torch.manual_seed(0)
     for training in (True, False)[: 1 + entry.train_and_eval_differ]:
         samples = entry.module_inputs_func(entry, "cpu", dtype, True, training)
-        for sample in some((each for each in samples if each.forward_input), limit, name):
+        for sample in limit.choose((each for each in samples if each.forward_input), name):
             made = sample.constructor_input
             module = entry.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
             if entry.is_lazy:

@@ -169,18 +169,18 @@ def plain_trial(name, dtype, sample):
 def traced_trials(name, dtype, limit):
     """Those that the CPU cannot trace are left out."""
     samples = [s for s in samples_of(name, dtype) if any(x.numel() for x in tensors_in(s.input))]
-    for sample in some(samples, limit, name):
+    for sample in limit.choose(samples, name):
         yield _trial(name, dtype, sample, ("traced",), _call_traced, checks_errors=False)
 
 
 def trials(name, dtype, limit, variants):
-    """`limit` samples forward and backward, or all; and `variants` in each of the other ways."""
+    """The chosen samples forward and backward, and `variants` in each of the other ways."""
     entry = ENTRIES[name]
     passes = _passes(name, dtype)
     samples = samples_of(name, dtype)
     trial = functools.partial(_trial, name, dtype)
 
-    yield from (trial(sample, passes) for sample in some(samples, limit, f"{dtype}{name}"))
+    yield from (trial(sample, passes) for sample in limit.choose(samples, f"{dtype}{name}"))
     if not variants:
         return
     filled = [s for s in samples if any(x.numel() > 1 for x in tensors_in([s.input, s.args]))]

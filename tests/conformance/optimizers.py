@@ -7,7 +7,7 @@ import inspect
 import torch
 from torch.testing._internal.common_optimizers import optim_db
 
-from conformance.trial import Trial, some, tensors_in
+from conformance.trial import Trial, tensors_in
 
 ENTRIES = {info.name: info for info in optim_db}
 
@@ -59,6 +59,6 @@ def trials(name, dtype, limit, _variants):
     shapes = [(4, 3), (2, 5) if name == "Muon" else (5,)]  # Muon takes only matrices
     weights = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
     targets = [torch.randn(shape, dtype=dtype) for shape in shapes]
-    for options in some(_configurations(entry, dtype), limit, name):
+    for options in limit.choose(_configurations(entry, dtype), name):
         stages = functools.partial(_train, entry, options, weights, targets)
         yield Trial(f"{name}({options})", ("forward",), stages)

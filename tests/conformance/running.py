@@ -22,7 +22,7 @@ STRIDED = ("forward", "noncontiguous")
 
 @dataclass
 class Outcome:
-    """Each member is by aspect."""
+    """Each dict is by aspect."""
 
     trials: dict[str, int] = field(default_factory=dict)
     #: The first failure.
@@ -30,6 +30,8 @@ class Outcome:
     fallbacks: dict[str, list[str]] = field(default_factory=dict)
     #: How many results were held to the CPU's own error against float64.
     bounded: dict[str, int] = field(default_factory=dict)
+    #: The limit on the samples, if it left any out.
+    samples: int | None = None
 
 
 @contextlib.contextmanager

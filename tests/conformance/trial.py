@@ -89,6 +89,20 @@ def some(items, limit, seed):
     return random.Random(seed).sample(items, limit)
 
 
+@dataclass
+class Limit:
+    """How many of an entry's samples to take, or None for all."""
+
+    most: int | None
+    left_some_out: bool = False
+
+    def choose(self, samples, seed):
+        samples = list(samples)
+        chosen = some(samples, self.most, seed)
+        self.left_some_out |= len(chosen) < len(samples)
+        return chosen
+
+
 def tensors_in(values):
     return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
 

@@ -129,7 +129,8 @@ endef
 	$(install_requirements)
 	touch $@
 
-.venv/.installed: pyproject.toml .venv/.build
+# An editable install keeps a list of the packages.
+.venv/.installed: pyproject.toml $(wildcard src/*/*/__init__.py) .venv/.build
 	@echo "Building torch_tpu, which takes a few minutes the first time."
 	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps -e . -C build-dir=$(BUILD)
 	touch $@

@@ -6,11 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from torch_tpu import _platform
+from torch_tpu._runtime import plugins
 
-(_PACKAGE,) = (
-    x for x in _platform._package_folders("xla_plugins") if (x / "xla_cpu_pjrt").is_dir()
-)
+(_PACKAGE,) = (x for x in plugins._package_folders("xla_plugins") if (x / "xla_cpu_pjrt").is_dir())
 _HEADER = re.sub("//.*", "", Path(_PACKAGE, "xla_cpu_pjrt/include/pjrt_c_api.h").read_text())
 _FUNCTIONS = re.findall(r"_PJRT_API_STRUCT_FIELD\(PJRT_(\w+)\);", _HEADER)
 _WORDS_BEFORE_FUNCTIONS = 5

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_map_only
 
-from torch_tpu import _estimate, _platform
+from torch_tpu import _estimate
+from torch_tpu._runtime import plugins
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "tpu:0"
@@ -19,7 +20,7 @@ STRICT = ROOT / "build" / "strict_plugin.so"
 
 def has_libtpu():
     given = os.environ.get("TPU_LIBRARY_PATH")
-    return Path(given).name != STRICT.name if given else _platform.has_libtpu()
+    return Path(given).name != STRICT.name if given else plugins.has_libtpu()
 
 
 def count(name):

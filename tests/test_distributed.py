@@ -121,11 +121,11 @@ def test_a_dead_or_absent_rank_is_an_exception(tmp_path):
     """The ranks are started by hand, since torchrun would stop the survivor."""
     source = """
         import datetime, pytest
-        from torch_tpu import _job
+        from torch_tpu._runtime import jobs
         rank = int(os.environ["LOCAL_RANK"])
         assert (torch.tpu.device_count(), torch.tpu.current_device()) == (2, rank)
         assert not torch.tpu.is_initialized()
-        assert _job.exchange_hosts(200) == ["127.0.0.1"] * 2
+        assert jobs.exchange_hosts(200) == ["127.0.0.1"] * 2
         x = torch.ones(3).to(f"tpu:{rank}") + 1
         assert x.to(f"tpu:{1 - rank}").tolist() == [2] * 3
         dist.init_process_group("tpu_dist")

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_tpu
 from benchmarks import models
-from torch_tpu import _modules
+from torch_tpu._interop import modules
 from torch_tpu_exported import FormatError
 
 VERSION_1 = ROOT / "tests" / "data" / "exported_v1.safetensors"
@@ -159,16 +159,16 @@ def test_each_call_draws_new_numbers():
 def test_a_program_is_freed_with_its_last_copy():
     x = torch.arange(3.0).to(DEVICE)
     gc.collect()
-    before = len(_modules._known)
+    before = len(modules._known)
     exported = torch_tpu.export(Function(lambda x: x.flip(0) + x), (x,))
     results = [exported(x)]
     for clone in (copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))):
         exported = clone(exported)
         results.append(exported(x))
-    assert len(_modules._known) == before + 1
+    assert len(modules._known) == before + 1
     del exported
     gc.collect()
-    assert len(_modules._known) == before
+    assert len(modules._known) == before
     assert torch.stack(results).tolist() == [[2, 2, 2]] * 3
 
 

@@ -98,8 +98,8 @@ def test_two_hosts_with_presets_for_one_process_each(tmp_path):
         "TPU_WORKER_ID": "{worker}",
     }
     source = """
-        from torch_tpu import _job
-        _job._own_address = lambda: f"127.0.0.{1 + int(os.environ['GROUP_RANK'])}"
+        from torch_tpu._runtime import jobs
+        jobs._own_address = lambda: f"127.0.0.{1 + int(os.environ['GROUP_RANK'])}"
         x = torch.ones(2, device="tpu")
         dist.init_process_group("tpu_dist")
         dist.all_reduce(x)

@@ -9,7 +9,8 @@ from support import DEVICE, ROOT, assert_like_cpu, assert_matches, count, run_sc
 
 import torch_tpu_autoload
 from benchmarks import models
-from torch_tpu import _compatibility, _platform, _settings
+from torch_tpu import _compatibility
+from torch_tpu._runtime import config, plugins
 
 EagerMode = torch.tpu.EagerMode
 
@@ -30,7 +31,7 @@ def test_the_first_example():
         TF_CPP_MIN_LOG_LEVEL=None,
     )
     assert "device='tpu:0', grad_fn=<AddmmBackward0>)" in result.stdout
-    if not _platform.count_chips():
+    if not plugins.count_chips():
         (notice,) = result.stderr.splitlines()
         assert "runs on XLA's CPU plugin" in notice
 
@@ -58,22 +59,22 @@ def test_a_chip_chooses_libtpu(pci, monkeypatch, tmp_path_factory):
     (package / "libtpu.so").touch()
     monkeypatch.syspath_prepend(package.parent)
     pci(*[("0x1ae0", "0x0063")] * 4, ("0x1ae0", "0x0042"))
-    assert _platform.find_plugin(_settings.read()).path == str(package / "libtpu.so")
-    assert _platform.expected_devices(_settings.read()) == 4
+    assert plugins.find_plugin(config.read()).path == str(package / "libtpu.so")
+    assert plugins.expected_devices(config.read()) == 4
     monkeypatch.setenv("TPU_VISIBLE_CHIPS", "1,3")
-    assert _platform.expected_devices(_settings.read()) == 2
+    assert plugins.expected_devices(config.read()) == 2
 
 
 def test_other_devices_of_the_vendor_are_not_chips(pci):
     pci(("0x1ae0", "0x0042"), ("0x8086", "0x0063"))
-    assert _platform.find_plugin(_settings.read()).path.endswith("xla_cpu_pjrt.so")
+    assert plugins.find_plugin(config.read()).path.endswith("xla_cpu_pjrt.so")
 
 
 def test_a_chip_without_libtpu_is_an_error_and_not_a_cpu_run(pci, monkeypatch):
     pci(("0x1ae0", "0x006f"))
-    monkeypatch.setattr(_platform, "_package_folders", lambda package: [])
+    monkeypatch.setattr(plugins, "_package_folders", lambda package: [])
     with pytest.raises(RuntimeError, match="`tpu` extra"):
-        _platform.prepare_plugin(_settings.read())
+        plugins.prepare_plugin(config.read())
 
 
 @pytest.mark.parametrize(
@@ -82,13 +83,13 @@ def test_a_chip_without_libtpu_is_an_error_and_not_a_cpu_run(pci, monkeypatch):
 def test_an_unsupported_chip_is_refused_by_name(model, name, pci):
     pci(("0x1ae0", model))
     with pytest.raises(RuntimeError, match=f"has a TPU .*{name}, and torch_tpu supports only v4"):
-        _platform.prepare_plugin(_settings.read())
+        plugins.prepare_plugin(config.read())
 
 
 def test_the_tpu_platform_without_a_chip_is_an_error(pci, monkeypatch):
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "tpu")
     with pytest.raises(RuntimeError, match="no TPU chip"):
-        _platform.prepare_plugin(_settings.read())
+        plugins.prepare_plugin(config.read())
 
 
 def test_the_cuda_plugin_is_found_without_importing_it(tmp_path, monkeypatch):
@@ -98,14 +99,14 @@ def test_the_cuda_plugin_is_found_without_importing_it(tmp_path, monkeypatch):
     (package / "xla_cuda_plugin.so").touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "cuda")
-    plugin = _platform.find_plugin(_settings.read())
+    plugin = plugins.find_plugin(config.read())
     assert plugin.path == str(package / "xla_cuda_plugin.so")
     assert plugin.client_options == [("preallocate", False)]
 
 
 def test_a_plugin_by_path(monkeypatch):
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "cpu")
-    path = _platform.find_plugin(_settings.read()).path
+    path = plugins.find_plugin(config.read()).path
     source = "print(json.dumps(torch.tensor([1, torch.nan]).to('tpu').max().isnan().item()))"
     assert script_result(source, TORCH_TPU_PLATFORM=path) is True
 
@@ -116,7 +117,7 @@ def test_a_plugin_by_path(monkeypatch):
 def test_a_bad_setting_is_named(name, monkeypatch):
     monkeypatch.setenv(f"TORCH_TPU_{name}", "-3")
     with pytest.raises(ValueError, match=f"TORCH_TPU_{name} must be"):
-        _settings.read()
+        config.read()
 
 
 def test_another_torch_is_named_with_the_remedy(monkeypatch):

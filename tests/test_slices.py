@@ -2,8 +2,8 @@
 
 import pytest
 
-from torch_tpu._job import Job
-from torch_tpu._slices import libtpu_settings, topology_name
+from torch_tpu._runtime.jobs import Job
+from torch_tpu._runtime.slices import libtpu_settings, topology_name
 
 
 def settings(chip, ranks, local_ranks, rank=1, present=None, **given):

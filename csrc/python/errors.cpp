@@ -17,6 +17,7 @@ namespace torch_tpu {
 namespace {
 
 PyObject* bounds_type = nullptr;
+py::handle undo_listener;
 
 struct BoundsError : torch::PyTorchError {
   using PyTorchError::PyTorchError;
@@ -43,7 +44,7 @@ void run_signal_handlers() {
 void tell_optimizers() {
   const py::gil_scoped_acquire gil;
   try {
-    py::module_::import("torch_tpu._optimizers").attr("take_back_undone_steps")();
+    undo_listener();
   } catch (py::error_already_set& error) {
     error.discard_as_unraisable("taking back an optimizer's step");
   }
@@ -77,7 +78,10 @@ void bind_errors(py::module_& m) {
       py::make_tuple(py::handle(PyExc_IndexError), py::handle(PyExc_RuntimeError)).ptr(), nullptr);
   m.attr("BoundsError") = py::handle(bounds_type);
   device::set_bounds_thrower([](const std::string& message) { throw BoundsError(message); });
-  device::set_undo_listener(&tell_optimizers);
+  m.def("set_undo_listener", [](py::function listener) {
+    undo_listener = listener.release();  // never freed, since it may outlive Python
+    device::set_undo_listener(&tell_optimizers);
+  });
   m.def("failed_to_launch", &failed_to_launch, py::call_guard<py::gil_scoped_release>());
   m.def("fail_at_exit", [] { on_exit(&turn_success_into_failure, nullptr); });
   set_interruption_check(&run_signal_handlers);

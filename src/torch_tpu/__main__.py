@@ -8,21 +8,23 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torch_tpu import _platform, _settings, check, explain
+from torch_tpu._runtime import config, plugins
 from torch_tpu._tools import fit
+from torch_tpu._tools.check import check
 from torch_tpu._tools.doctor import checks, installation, runner
+from torch_tpu._tools.explain import explain
 from torch_tpu._tools.report import Report
 
 
 def _chips(text: str) -> list[str]:
-    if unknown := set(text.split(",")) - set(_settings.CHIPS):
+    if unknown := set(text.split(",")) - set(config.CHIPS):
         raise argparse.ArgumentTypeError(
-            f"{min(unknown)!r} is not one of {', '.join(_settings.CHIPS)}"
+            f"{min(unknown)!r} is not one of {', '.join(config.CHIPS)}"
         )
     return text.split(",")
 
 
-def _parse() -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m torch_tpu", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose in {
@@ -52,8 +54,11 @@ def _parse() -> argparse.Namespace:
     commands.add_parser("cache", help="the disk cache").add_argument(
         "action", choices=["info", "clear"]
     )
+    return parser
 
-    given = sys.argv[1:]
+
+def _parse() -> argparse.Namespace:
+    parser, given = _parser(), sys.argv[1:]
     split = given.index("--") if "--" in given else len(given)
     args, others = parser.parse_known_args(given[:split])
     args.arguments = others + given[split + 1 :]
@@ -98,7 +103,7 @@ def main() -> int:
             path.unlink(missing_ok=True)
         print(installation.describe_cache())
     elif args.command == "estimate":
-        _platform.libtpu_path()
+        plugins.libtpu_path()
         _show(fit.Fit(functools.partial(_run, args), args.chip), args)
     elif args.command == "check":
         with check():

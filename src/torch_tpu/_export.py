@@ -10,19 +10,24 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_tpu import _C, _exchange, _modules
+from torch_tpu import _C
+from torch_tpu._interop import modules
+from torch_tpu._interop.arrays import from_numpy, to_numpy
+from torch_tpu._interop.dtypes import numpy_dtype
 from torch_tpu_exported import Archive
-from torch_tpu_exported._format import Tree, Type, unflatten
+from torch_tpu_exported._format import Type
+from torch_tpu_exported._trees import Tree, unflatten
 
 
-def _signature(types: Sequence[Type]) -> _modules.Signature:
+def _signature(types: Sequence[Type]) -> modules.Signature:
     return [(getattr(torch, dtype), shape) for dtype, shape in types]
 
 
 def _types(tensors: Sequence[torch.Tensor]) -> list[Type]:
-    return [(_exchange.numpy_dtype(x.dtype).name, list(x.shape)) for x in tensors]
+    return [(numpy_dtype(x.dtype).name, list(x.shape)) for x in tensors]
 
 
+# Pickles name this class by its module.
 class Exported:
     """Call it as the model was called, with tensors on a tpu device. It has no gradient."""
 
@@ -46,32 +51,30 @@ class Exported:
 
     def to_jax(self) -> Callable[..., Any]:
         """A function of JAX arrays, which works under `jax.jit`."""
-        import torch_tpu._jax  # noqa: F401 (keeps JAX off the chip)
+        import torch_tpu._interop.jax_tracing  # noqa: F401 (keeps JAX off the chip)
 
         return self._archive.to_jax()
 
     @functools.cached_property
-    def _module(self) -> _modules.Module:
+    def _module(self) -> modules.Module:
         archive = self._archive
         operands = archive.inputs + [(x.dtype.name, list(x.shape)) for x in self.weights.values()]
         operands += [("uint32", [archive.random_words])] * (archive.random_words > 0)
         results = archive.outputs + [("int32", [])] * bool(archive.faults)
         signatures = _signature(operands), _signature(results)
-        return _modules.register("an exported program", self.stablehlo, *signatures)
+        return modules.register("an exported program", self.stablehlo, *signatures)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         archive = self._archive
         inputs = archive.inputs_of(args, kwargs)
         device = _device_of(inputs)
         if device not in self._on_device:
-            self._on_device[device] = [
-                _exchange.from_numpy(x, device) for x in self.weights.values()
-            ]
+            self._on_device[device] = [from_numpy(x, device) for x in self.weights.values()]
         inputs = [x.to(device) for x in inputs] + self._on_device[device]
         if archive.random_words:
             words = torch.randint(2**32, (archive.random_words,), device=device)
             inputs.append(words.to(torch.uint32))
-        results = _modules.call(self._module, inputs, device)
+        results = modules.call(self._module, inputs, device)
         for number, fault in enumerate(archive.faults, start=1):
             torch._assert_async(results[-1] != number, fault)
         return unflatten(archive.output_tree, iter(results))
@@ -187,7 +190,7 @@ def export(
 
     text, random_words, faults = subgraph.export()
     named = [*weights.values(), *((f"constant:{i}", x) for i, x in enumerate(subgraph.constants()))]
-    arrays = {name: _exchange.to_numpy(tensor) for name, tensor in named}
+    arrays = {name: to_numpy(tensor) for name, tensor in named}
     types = _types(given), _types(outputs)
     return Exported(Archive(text, arrays, *types, input_tree, output_tree, random_words, faults))
 

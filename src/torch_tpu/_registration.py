@@ -6,18 +6,8 @@ import sys
 
 import torch
 
-from torch_tpu import (
-    _C,
-    _accelerate_guard,
-    _jax_guard,
-    _optimizers,
-    _overrides,
-    _platform,
-    _process_group,
-    _runtime,
-    _settings,
-    tpu,
-)
+from torch_tpu import _C, _patches, tpu
+from torch_tpu._runtime import config, jax_guard, optimizer_steps, plugins, process_group, startup
 
 
 def _ignore_profiling_timers() -> None:
@@ -41,19 +31,18 @@ def register() -> None:
     torch.utils.rename_privateuse1_backend("tpu")
     # A bad setting is reported at the device's first use, and must not break the import.
     with contextlib.suppress(ValueError):
-        settings = _settings.read()
-        _C.set_device_count(max(_platform.expected_devices(settings), 1))
+        settings = config.read()
+        _C.set_device_count(max(plugins.expected_devices(settings), 1))
         _C.set_default_device(settings.local_rank)
-    _C.set_starter(_runtime.start)
+    _C.set_starter(startup.start)
     _C.register_backend()
     torch._register_device_module("tpu", tpu)
     sys.modules["torch.tpu"] = tpu
     for name in ("amp", "distributed", "memory", "pallas", "random"):
         sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    _overrides.install()
-    _optimizers.install()
-    _process_group.register()
-    _accelerate_guard.install()
-    _jax_guard.install()
+    _patches.install()
+    optimizer_steps.install()
+    process_group.register()
+    jax_guard.install()
     _ignore_profiling_timers()

@@ -45,6 +45,6 @@ def load() -> None:
         return
     try:
         importlib.import_module("torch_tpu")
-    except ImportError as error:
+    except Exception as error:
         # Raising would break `import torch`, and with it the build that repairs this.
         warnings.warn(f"The tpu device is not available: {error}", stacklevel=2)

@@ -1,7 +1,7 @@
 """An exported module as a JAX primitive, whose lowering calls it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 
-from torch_tpu_exported._format import Archive, unflatten
+from torch_tpu_exported._trees import unflatten
+
+if TYPE_CHECKING:
+    from torch_tpu_exported._format import Archive
 
 
 def _converted(value: Any, wanted: Any) -> Any:
@@ -19,7 +22,7 @@ def _converted(value: Any, wanted: Any) -> Any:
     return value if value.type == wanted else stablehlo.convert(wanted, value)
 
 
-def _primitive(archive: Archive) -> Primitive:
+def _primitive(archive: "Archive") -> Primitive:
     primitive = Primitive("torch_tpu_exported")
     primitive.multiple_results = True
 
@@ -51,7 +54,7 @@ def _primitive(archive: Archive) -> Primitive:
     return primitive
 
 
-def function_of(archive: Archive) -> Callable[..., Any]:
+def function_of(archive: "Archive") -> Callable[..., Any]:
     primitive = _primitive(archive)
     own_weights = {name: jnp.asarray(x) for name, x in archive.weights.items()}
 

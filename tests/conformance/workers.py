@@ -29,12 +29,12 @@ def _serve(connection, environment, quick):
         os.environ["XLA_FLAGS"] = " ".join(flags)
     import torch
 
-    from torch_tpu import _platform, _settings
+    from torch_tpu._runtime import config, plugins
 
-    plugin = _platform.prepare_plugin(_settings.read())
+    plugin = plugins.prepare_plugin(config.read())
     if quick and os.environ["TORCH_TPU_PLATFORM"] == "cpu":
         plugin.compile_options.extend(QUICK_COMPILES)
-    with mock.patch.object(_platform, "prepare_plugin", return_value=plugin):
+    with mock.patch.object(plugins, "prepare_plugin", return_value=plugin):
         torch.tpu.init()
     torch.set_num_threads(1)
     while job := connection.recv():

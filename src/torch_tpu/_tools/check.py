@@ -9,7 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_tpu import _C, _watching
+from torch_tpu import _C
+from torch_tpu._runtime import observers
 
 _NOT_COMPUTED = re.compile(r"aten::(.*empty|resize|set_|_to_copy|_?copy_|lift|_local_scalar)|c10d")
 # Their later results are for the gradient or are positions, and may rightly differ.
@@ -93,7 +94,7 @@ class _Checking(TorchDispatchMode):
             return NotImplemented
         devices = [getattr(x, "device", x) for x in tree_leaves((args, kwargs))]
         on_device = any(isinstance(each, torch.device) and each.type == "tpu" for each in devices)
-        site = _watching.sites[_C.current_site()]
+        site = observers.sites[_C.current_site()]
         if not on_device or op.is_view or _NOT_COMPUTED.search(op.name()):
             return op(*args, **kwargs)
 
@@ -127,5 +128,5 @@ def check(tolerance: float | None = None) -> Iterator[None]:
 
     `tolerance` is relative, and by default follows the dtype. Each op becomes a program of its own.
     """
-    with _watching.watching(_watching.Watch()), _Checking(tolerance):
+    with observers.watching(observers.Watch()), _Checking(tolerance):
         yield

@@ -9,9 +9,10 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from torch_tpu import _C, _watching
+from torch_tpu import _C
+from torch_tpu._runtime import observers
+from torch_tpu._runtime.observers import Site
 from torch_tpu._tools.report import Report, Table
-from torch_tpu._watching import Site
 
 _PRODUCTS = {f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm")}
 _VIEWS = {"aten::as_strided", "aten::copy_"}
@@ -46,7 +47,7 @@ def _change(before: list[_C.Op], after: list[_C.Op]) -> tuple[Site, str, str] | 
     """The first op that differs, how, and which remedy applies."""
     pairs = list(zip(before, after, strict=False))
     for old, new in sorted(pairs, key=lambda pair: pair[0].name == pair[1].name in _VIEWS):
-        site = _watching.sites[new.site]
+        site = observers.sites[new.site]
         if old.name != new.name or len(old.operands) != len(new.operands):
             return site, f"{new.name} at {site.place} stands where {old.name} did", "ops"
         for index, (was, now) in enumerate(zip(old.operands, new.operands, strict=True)):
@@ -57,7 +58,7 @@ def _change(before: list[_C.Op], after: list[_C.Op]) -> tuple[Site, str, str] | 
             return site, f"the settings of {new.name} at {site.place} {how}", "setting"
     if len(before) == len(after):
         return None
-    site = _watching.sites[max(before, after, key=len)[len(pairs)].site]
+    site = observers.sites[max(before, after, key=len)[len(pairs)].site]
     return site, f"the program went from {len(before)} ops to {len(after)}, at {site.place}", "ops"
 
 
@@ -131,7 +132,7 @@ class Explanation(Report):
                     seen.add(str(size))
                     what = f"{op.name} has a dimension of {size}, which a TPU pads to {padded}"
                     remedy = f"Use {padded - _LANES} or {padded}."
-                    line = _watching.sites[op.site].place
+                    line = observers.sites[op.site].place
                     self._note(Finding("tile padding", line, what, remedy), 0, str(size))
 
     @property
@@ -176,7 +177,7 @@ def explain() -> Iterator[Explanation]:
         found._passes[id(model)] += 1
 
     try:
-        with _watching.watching(_watching.Watch(found._listen, after_model=count_pass)):
+        with observers.watching(observers.Watch(found._listen, after_model=count_pass)):
             yield found
     finally:
         found.seconds = time.perf_counter() - start

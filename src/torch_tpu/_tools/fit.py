@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_tpu import _C, _estimate, _runtime, _slices, _watching
+from torch_tpu import _C, _estimate
 from torch_tpu._estimate import Estimate, Launch
+from torch_tpu._runtime import observers, slices, startup
 from torch_tpu._tools.report import Report, Table
 
 _MOST_STEPS, _MOST_ROWS = 8, 10
@@ -92,19 +93,19 @@ def _stopping_at_a_save() -> Iterator[None]:
         savers.append((importlib.import_module("safetensors.torch"), "serialize_file"))
     with contextlib.ExitStack() as stack:
         for owner, name in savers:
-            stack.enter_context(_watching.replaced(owner, name, lambda _: stop))
+            stack.enter_context(observers.replaced(owner, name, lambda _: stop))
         yield
 
 
 def _record(script: Callable[[], object], chip: str) -> _Steps:
     steps = _Steps()
-    _runtime.start()
+    startup.start()
     with (
-        _watching.watching(_watching.Watch(in_programs=True, after_model=steps.after_model)),
+        observers.watching(observers.Watch(in_programs=True, after_model=steps.after_model)),
         register_optimizer_step_post_hook(steps.after_update),
         _stopping_at_a_save(),
     ):
-        _C.begin_simulation(_slices.topology_name(chip))
+        _C.begin_simulation(slices.topology_name(chip))
         try:
             try:
                 alive = script()  # noqa: F841 (its tensors are still to be computed)
@@ -121,7 +122,7 @@ def _record(script: Callable[[], object], chip: str) -> _Steps:
 
 def _site(op_name: str) -> tuple[str, str]:
     """The line and the module that an instruction's name gives."""
-    for site in _watching.sites[1:]:
+    for site in observers.sites[1:]:
         if op_name.startswith(site.label) and " | " not in op_name[len(site.label) :].split(";")[0]:
             return site.place, site.module or "(outside the model)"
     return "(the compiler's own)", "(the compiler's own)"

@@ -8,21 +8,13 @@ from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.tuner import batch_size_scaling
-from lightning.pytorch.utilities.memory import is_oom_error
 
-from torch_tpu import tpu
+from torch_tpu import _patches, tpu
 from torch_tpu.tpu._devices import Device, index_of
 
 _RNG_STATE = "tpu_rng_state"
 
-
-def _is_out_of_memory(exception: BaseException) -> bool:
-    return isinstance(exception, torch.OutOfMemoryError) or is_oom_error(exception)
-
-
-# The batch-size finder knows the error only by CUDA's and the CPU's words, and has no hook.
-setattr(batch_size_scaling, "is_oom_error", _is_out_of_memory)  # noqa: B010
+_patches.apply(_patches.LIGHTNING)
 
 
 class TPUAccelerator(Accelerator):

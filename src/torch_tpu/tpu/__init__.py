@@ -5,7 +5,8 @@ import types
 
 import torch
 
-from torch_tpu import _C, _runtime
+from torch_tpu import _C
+from torch_tpu._runtime import startup
 from torch_tpu.tpu import amp, distributed, memory, pallas, random
 from torch_tpu.tpu._devices import (
     DeviceProperties,
@@ -118,13 +119,13 @@ __all__ = [
     "synchronize",
 ]
 
-_lazy_init = _runtime.count_devices
+_lazy_init = startup.count_devices
 is_initialized = _C.started
 _is_in_bad_fork = _C.in_forked_child
 
 
 def init() -> None:
-    _runtime.start()
+    startup.start()
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

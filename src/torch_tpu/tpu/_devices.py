@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from torch_tpu import _C, _platform, _runtime, _settings
+from torch_tpu import _C
+from torch_tpu._runtime import config, plugins, startup
 
 Device = torch.device | str | int | None
 
@@ -23,11 +24,11 @@ def device_count() -> int:
     if _C.started():
         return _C.device_count()
     try:
-        settings = _settings.read()
-        _platform.find_plugin(settings)
+        settings = config.read()
+        plugins.find_plugin(settings)
     except (RuntimeError, ValueError):
         return 0
-    return _platform.expected_devices(settings)
+    return plugins.expected_devices(settings)
 
 
 def is_available() -> bool:
@@ -55,7 +56,7 @@ def index_of(device: Device) -> int:
 
 
 def set_device(device: Device) -> None:
-    _runtime.count_devices()
+    startup.count_devices()
     _C.set_device(index_of(device))
 
 
@@ -92,7 +93,7 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def get_device_properties(device: Device = None) -> DeviceProperties:
-    _runtime.start()
+    startup.start()
     index = index_of(device)
     return DeviceProperties(_C.device_kind(index), _C.platform(), _C.device_memory(index))
 
@@ -103,7 +104,7 @@ def get_device_name(device: Device = None) -> str:
 
 def synchronize(device: Device = None) -> None:
     """Runs the pending work of every thread, waits for it, and raises any error that it found."""
-    _runtime.start()
+    startup.start()
     _C.synchronize(index_of(device))
 
 

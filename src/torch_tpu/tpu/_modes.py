@@ -4,7 +4,8 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
-from torch_tpu import _C, _runtime
+from torch_tpu import _C
+from torch_tpu._runtime import startup
 
 
 class EagerMode(enum.Enum):
@@ -30,7 +31,7 @@ _C.set_precision_objects(Precision.DEFAULT, Precision.HIGH, Precision.HIGHEST)
 @contextlib.contextmanager
 def set_eager_mode(mode: EagerMode) -> Iterator[None]:
     """Sets the mode of the whole process for a block."""
-    _runtime.start()  # which may itself set the mode, from the environment
+    startup.start()  # which may itself set the mode, from the environment
     previous = _C.eager_mode()
     _C.set_eager_mode(EagerMode(mode).value)
     try:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from torch_tpu import _C, _process_group
+from torch_tpu import _C
+from torch_tpu._runtime import process_group
 from torch_tpu.tpu._modes import in_context
 
 __all__ = ["init_stand_in", "spmd_safe"]
@@ -33,5 +34,5 @@ def init_stand_in(world_size: int, rank: int = 0) -> None:
     they give what they would if every rank held the same values.
     """
     dist.init_process_group(
-        _process_group.STAND_IN, store=dist.HashStore(), rank=rank, world_size=world_size
+        process_group.STAND_IN, store=dist.HashStore(), rank=rank, world_size=world_size
     )

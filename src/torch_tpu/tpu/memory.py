@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from torch_tpu import _runtime
+from torch_tpu._runtime import startup
 from torch_tpu.tpu._devices import Device, index_of
 
 
 def _started(device: Device) -> int:
-    _runtime.start()
+    startup.start()
     return index_of(device)
 
 

@@ -12,10 +12,10 @@ def jax_op(name: str | Callable[..., Any], function: Callable[..., Any] | None =
     Use it as `jax_op(function)`, `jax_op(name, function)`, `@jax_op` or `@jax_op(name)`. Arguments
     that are not tensors must be hashable, and the function is traced for each of their values.
     """
-    from torch_tpu import _jax_op
+    from torch_tpu._interop import jax_op
 
     if callable(name):
-        return _jax_op.wrap(getattr(name, "__name__", "a JAX function"), name)
+        return jax_op.wrap(getattr(name, "__name__", "a JAX function"), name)
     if function is None:
-        return lambda decorated: _jax_op.wrap(name, decorated)
-    return _jax_op.wrap(name, function)
+        return lambda decorated: jax_op.wrap(name, decorated)
+    return jax_op.wrap(name, function)

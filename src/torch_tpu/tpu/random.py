@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
-from torch_tpu import _C, _runtime
+from torch_tpu import _C
+from torch_tpu._runtime import startup
 from torch_tpu.tpu._devices import Device, device_count, index_of
 
 
@@ -25,7 +26,7 @@ def manual_seed_all(seed: int) -> None:
     for generator in (seeded := default_generators()):
         generator.manual_seed(int(seed))
     if not _C.started():
-        _runtime.on_start["seed"] = functools.partial(_seed_others, len(seeded), int(seed))
+        startup.on_start["seed"] = functools.partial(_seed_others, len(seeded), int(seed))
 
 
 def _seed_others(seeded: int, seed: int) -> None:

@@ -36,6 +36,7 @@ class Outcome(NamedTuple):
 
 QUICK = {
     "versions": Check(installation.versions, "Reinstall torch_tpu."),
+    "patches": Check(installation.patches, "Install a version that torch_tpu supports."),
     "chips": Check(installation.chips, "Check that /sys/bus/pci can be read."),
     "plugin": Check(
         installation.plugin,

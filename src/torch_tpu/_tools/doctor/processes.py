@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
-from torch_tpu import _C, _platform, _settings, tpu
+from torch_tpu import _C, tpu
+from torch_tpu._runtime import config, plugins
 from torch_tpu_autoload import count_chips
 
 _CACHED = """
@@ -116,9 +117,9 @@ def _as_a_rank(rank: int, ranks: int, folder: Path) -> None:
 
 
 def collectives() -> str:
-    settings = _settings.read()
-    on_chips = _platform.may_be_libtpu(settings) and count_chips() > 0
-    ranks = _platform.expected_devices(settings) if on_chips else 2
+    settings = config.read()
+    on_chips = plugins.may_be_libtpu(settings) and count_chips() > 0
+    ranks = plugins.expected_devices(settings) if on_chips else 2
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_as_a_rank, (ranks, Path(folder)), ranks)

@@ -18,8 +18,8 @@ from torch_tpu._tools.doctor.checks import Outcome
 TOTAL_SECONDS, CHECK_SECONDS, _RESERVED_SECONDS = 570, 120, 12
 _MOST_LOG_CHARACTERS = 20_000
 _SETTINGS = ("TPU_", "TORCH_TPU_", "LIBTPU_", "CLOUD_TPU_", "XLA_", "JAX_")
-# These read only files. The others must leave the chips free for the next process.
-_IN_THIS_PROCESS = ("versions", "chips", "cache")
+# These start no plugin. The others must leave the chips free for the next process.
+_IN_THIS_PROCESS = ("versions", "patches", "chips", "cache")
 
 
 def _describe(name: str, outcome: Outcome) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-import torch_tpu
-from torch_tpu import _C, _platform, _settings, tpu
+from torch_tpu import _C, _estimate, tpu
+from torch_tpu._runtime import config, plugins
 from torch_tpu._tools.doctor.installation import plugin_version
 from torch_tpu_autoload import list_chips
 
@@ -50,14 +50,14 @@ def _seconds(step: Step, calls: int) -> float:
 
 
 def _estimated(step: Step) -> str:
-    chip = next(iter(list_chips()), _settings.read().target)
-    if chip not in _settings.CHIPS:
+    chip = next(iter(list_chips()), config.read().target)
+    if chip not in config.CHIPS:
         return "no estimate, with no chip to make it for"
     try:
-        _platform.libtpu_path()
+        plugins.libtpu_path()
     except RuntimeError:
         return "no estimate, which needs libtpu"
-    estimate = torch_tpu.estimate(step, chip)
+    estimate = _estimate.estimate(step, chip)
     if not estimate.cycles:
         return "no estimate, since the compiler gave no cycles"
     return f"{estimate.seconds * 1e3:.3f} ms estimated for {chip}"

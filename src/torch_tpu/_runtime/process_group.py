@@ -6,26 +6,27 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_tpu import _C, _job, _platform, _runtime, _settings
+from torch_tpu import _C
+from torch_tpu._runtime import config, jobs, plugins, startup
 
 STAND_IN = "tpu_stand_in"
 
 
 def _start_as_a_rank(store: dist.Store, rank: int, size: int, timeout: float) -> None:
     """Without torchrun, the first group is what says which of its host's chips a process has."""
-    settings = _settings.read()
+    settings = config.read()
     if settings.local_ranks and "RANK" in os.environ:
         return
-    job = _job.from_group(store, rank, size, timeout)
-    one_cpu_device = _platform.choose(settings) == "cpu" and settings.cpu_devices == 1
-    if _platform.may_be_libtpu(settings) or one_cpu_device:
-        _runtime.start(job)
+    job = jobs.from_group(store, rank, size, timeout)
+    one_cpu_device = plugins.choose(settings) == "cpu" and settings.cpu_devices == 1
+    if plugins.may_be_libtpu(settings) or one_cpu_device:
+        startup.start(job)
 
 
 def _device_ids(store: dist.Store, rank: int, size: int, timeout: float) -> list[int] | None:
     """Those of the ranks' devices, if the plugin has collectives between them."""
-    own = [_job.this_process(), _C.device_id(_C.current_device())]
-    found = _job.gather(store, rank, size, own, "start their devices", timeout)
+    own = [jobs.this_process(), _C.device_id(_C.current_device())]
+    found = jobs.gather(store, rank, size, own, "start their devices", timeout)
     processes, ids = zip(*found, strict=True)
     in_reach = _C.platform() == "tpu" or len(set(processes)) == 1
     if not in_reach or len(set(ids)) == size:

@@ -1,19 +1,18 @@
-"""The device's events in `torch.profiler`, which has no hook for a device without a tracer."""
+"""The device's events in `torch.profiler`."""
 
-import functools
 import json
 import os
 import re
 import socket
 import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch_tpu import _C, _runtime, _watching
+from torch_tpu import _C
+from torch_tpu._patches.registry import Function
+from torch_tpu._runtime import observers, startup
 
-Function = Callable[..., Any]
 _TRACKS = ["compile", "launch", "run", "transfer", "wait", "fallback"]
 _PROCESS = 0x7FFF0000  # no real process has this number
 
@@ -28,7 +27,7 @@ class _PluginTrace:
         if _C.started():
             self._start()
         else:
-            _runtime.on_start[self] = self._start
+            startup.on_start[self] = self._start
 
     def _start(self) -> None:
         try:
@@ -37,7 +36,7 @@ class _PluginTrace:
             warnings.warn(f"torch_tpu: {error}", stacklevel=1)
 
     def stop(self) -> None:
-        _runtime.on_start.pop(self, None)
+        startup.on_start.pop(self, None)
         profiler, self._profiler = self._profiler, None
         try:
             self._space = profiler.stop() if profiler else b""
@@ -54,25 +53,23 @@ class _PluginTrace:
 
 
 def record_while_tracing(start: Function) -> Function:
-    @functools.wraps(start)
-    def start_with_device(profile: Any) -> None:
+    def start_with_device(profile: Any, *args: Any, **kwargs: Any) -> None:
         events: list[tuple[_C.Event, str]] = []
 
-        def listen(event: _C.Event, site: _watching.Site) -> None:
+        def listen(event: _C.Event, site: observers.Site) -> None:
             events.append((event, site.place))
             _C.report_to_profiler(f"tpu::{event.kind}", event.start, event.end)
 
-        start(profile)
+        start(profile, *args, **kwargs)
         _C.take_finished_runs()
-        profile._tpu_events, profile._tpu_watch = events, _watching.Watch(listen, in_programs=True)
-        _watching.start(profile._tpu_watch)
+        profile._tpu_events, profile._tpu_watch = events, observers.Watch(listen, in_programs=True)
+        observers.start(profile._tpu_watch)
         profile._tpu_trace = _PluginTrace() if profile.use_device == "tpu" else None
 
     return start_with_device
 
 
 def stop_recording(stop: Function) -> Function:
-    @functools.wraps(stop)
     def stop_with_device(profile: Any, *exception: Any) -> Any:
         watch, device = vars(profile).pop("_tpu_watch", None), profile.use_device
         if watch is None:
@@ -81,7 +78,7 @@ def stop_recording(stop: Function) -> Function:
             if device == "tpu" and _C.started():
                 _C.synchronize(_C.current_device())
         finally:
-            _watching.stop(watch)
+            observers.stop(watch)
             profile._tpu_events += [(run, "") for run in _C.take_finished_runs()]
             if profile._tpu_trace is not None:
                 profile._tpu_trace.stop()
@@ -115,7 +112,6 @@ def _track(events: list[tuple[_C.Event, str]], base: int) -> list[dict[str, Any]
 
 
 def add_device_track(export: Function) -> Function:
-    @functools.wraps(export)
     def export_with_device(profile: Any, path: str, *args: Any, **kwargs: Any) -> Any:
         result = export(profile, path, *args, **kwargs)
         if (events := getattr(profile, "_tpu_events", None)) and not str(path).endswith(".gz"):
@@ -130,7 +126,6 @@ def add_device_track(export: Function) -> Function:
 
 
 def add_plugin_trace(export: Function) -> Function:
-    @functools.wraps(export)
     def export_with_plugin(profile: Any, path: str, *args: Any, **kwargs: Any) -> Any:
         result = export(profile, path, *args, **kwargs)
         if trace := getattr(profile.profiler, "_tpu_trace", None):

@@ -2,23 +2,12 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
+from torch_tpu._interop.dtypes import numpy_dtype, torch_dtype
+
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16}
-
-
-def numpy_dtype(dtype: torch.dtype) -> np.dtype:
-    name = str(dtype).removeprefix("torch.")
-    return np.dtype(getattr(ml_dtypes, name, name))
-
-
-def torch_dtype(dtype: Any) -> torch.dtype:
-    found = getattr(torch, np.dtype(dtype).name, None)
-    if not isinstance(found, torch.dtype):
-        raise TypeError(f"PyTorch has no dtype for {dtype}")
-    return found
 
 
 def _bits(dtype: torch.dtype) -> torch.dtype:
@@ -42,7 +31,7 @@ def from_numpy(array: Any, device: torch.device | str | int = "tpu") -> torch.Te
 
 def to_jax(tensor: torch.Tensor) -> Any:
     """A copy on JAX's default device. 64-bit types narrow unless JAX has them enabled."""
-    from torch_tpu._jax import jax
+    from torch_tpu._interop.jax_tracing import jax
 
     return jax.device_put(to_numpy(tensor))
 

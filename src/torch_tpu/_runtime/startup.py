@@ -9,8 +9,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from torch_tpu import _C, _jax_guard, _platform, _settings, _slices, _watching
-from torch_tpu._job import Job
+from torch_tpu import _C
+from torch_tpu._runtime import config, jax_guard, observers, plugins, slices
+from torch_tpu._runtime.jobs import Job
 from torch_tpu_autoload import count_chips
 
 _starting = threading.Lock()
@@ -23,7 +24,7 @@ def start(job: Job | None = None) -> None:
         return
     with _starting:
         if not _C.started():
-            _start(_settings.read(), job)
+            _start(config.read(), job)
             while on_start:
                 on_start.popitem()[1]()
 
@@ -33,7 +34,7 @@ def count_devices() -> None:
 
     A rank may choose its device before it joins the group that says which chip is its own.
     """
-    if not _C.started() and not (count_chips() and _platform.may_be_libtpu(_settings.read())):
+    if not _C.started() and not (count_chips() and plugins.may_be_libtpu(config.read())):
         start()
 
 
@@ -58,12 +59,12 @@ def _dump_hlo(native: _C.Settings) -> None:
     native.cache_dir = ""
     native.compile_options += [("xla_dump_to", os.path.join(native.dump_dir, "hlo"))]
     native.tpu_compile_options = [("xla_dump_to", os.path.join(native.dump_dir, "tpu_hlo"))]
-    _watching.start(_watching.Watch(in_programs=True))
+    observers.start(observers.Watch(in_programs=True))
 
 
 def _awaited() -> str:
     names = ("TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES")
-    lists = (_slices.listed(os.environ, name) for name in names)
+    lists = (slices.listed(os.environ, name) for name in names)
     others = next((each for each in lists if len(each) > 1), None)
     if others is None:
         return "the PJRT plugin to start, which on a pod takes every host"
@@ -84,14 +85,14 @@ def _start_plugin(native: _C.Settings) -> None:
         raise
 
 
-def _start(settings: _settings.Settings, job: Job | None) -> None:
+def _start(settings: config.Settings, job: Job | None) -> None:
     if job is not None:
         settings = dataclasses.replace(
             settings, local_rank=job.local_rank, local_ranks=job.local_ranks
         )
-    if _platform.may_be_libtpu(settings):
-        _jax_guard.check_chip_is_free()
-    plugin = _platform.prepare_plugin(settings, job)
+    if plugins.may_be_libtpu(settings):
+        jax_guard.check_chip_is_free()
+    plugin = plugins.prepare_plugin(settings, job)
     native = _C.Settings()
     native.awaited, native.timeout = _awaited(), settings.timeout
     native.plugin = plugin.path
@@ -99,15 +100,15 @@ def _start(settings: _settings.Settings, job: Job | None) -> None:
     native.compile_options = plugin.compile_options
     native.local_rank, native.local_ranks = settings.local_rank, settings.local_ranks
     native.cache_dir = settings.cache_dir
-    native.cache_bytes = _settings.CACHE_BYTES
+    native.cache_bytes = config.CACHE_BYTES
     native.dump_dir = settings.dump_dir
     if settings.dump_hlo:
         _dump_hlo(native)
     _C.forbid_fallback(settings.forbid_fallback)
     if settings.target:
         by_path = plugin.path if os.path.isfile(settings.platform) else ""
-        native.rehearsal_plugin = _platform.prepare_libtpu(otherwise=by_path)
-        native.rehearsal_topology = _slices.topology_name(settings.target, settings.cpu_devices)
+        native.rehearsal_plugin = plugins.prepare_libtpu(otherwise=by_path)
+        native.rehearsal_topology = slices.topology_name(settings.target, settings.cpu_devices)
     _start_plugin(native)
     if settings.launch_blocking:
         _C.set_eager_mode(_C.LAUNCH_BLOCKING)

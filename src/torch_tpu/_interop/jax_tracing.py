@@ -4,7 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch_tpu import _estimate, _exchange, _modules, _settings
+from torch_tpu import _estimate
+from torch_tpu._interop import modules
+from torch_tpu._interop.dtypes import torch_dtype
+from torch_tpu._runtime import config
 
 try:
     import jax
@@ -31,8 +34,8 @@ def tracing(interpret: bool, wide: bool) -> Iterator[None]:
         yield
 
 
-def _signature(arrays: Sequence[Any]) -> _modules.Signature:
-    return [(_exchange.torch_dtype(x.dtype), x.shape) for x in arrays]
+def _signature(arrays: Sequence[Any]) -> modules.Signature:
+    return [(torch_dtype(x.dtype), x.shape) for x in arrays]
 
 
 def _lower(function: Flat, inputs: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -43,7 +46,7 @@ def _lower(function: Flat, inputs: Sequence[Any]) -> tuple[str, Sequence[Any]]:
 
 def register(
     name: str, function: Callable[[bool], Flat], inputs: Sequence[Any], wide: bool
-) -> tuple[_modules.Module, Sequence[Any]]:
+) -> tuple[modules.Module, Sequence[Any]]:
     """The module and its results' types. `function(interpret)` is what to trace."""
     with tracing(True, wide):
         text, results = _lower(function(True), inputs)
@@ -54,11 +57,11 @@ def register(
     except Exception as error:
         # Mosaic takes fewer kernels than the interpreter does, which matters only for a TPU.
         mosaic_error = f"{type(error).__name__}: {error}"
-    if chip := _settings.read().target:
+    if chip := config.read().target:
         # A rehearsal must run the interpreted form, so libtpu sees the other alone.
         if mosaic_error:
             raise RuntimeError(f"{name} cannot be lowered for a TPU: {mosaic_error}")
         if with_mosaic != text:
             _estimate.estimate_program(with_mosaic, chip)
     signatures = _signature(inputs), _signature(results)
-    return _modules.register(name, text, *signatures, with_mosaic, mosaic_error), results
+    return modules.register(name, text, *signatures, with_mosaic, mosaic_error), results

@@ -1,8 +1,11 @@
-"""The three copies that `nn.DataParallel` needs, which PyTorch has only for CUDA."""
+"""The three copies that `nn.DataParallel` needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+
+from torch_tpu._patches.registry import Function
 
 
 def _device(index: int | str | torch.device | None) -> torch.device:
@@ -33,3 +36,19 @@ def broadcast_coalesced(
     tensors: Sequence[torch.Tensor], devices: Sequence[int], buffer_size: int = 0
 ) -> list[list[torch.Tensor]]:
     return [[tensor.to(_device(index)) for tensor in tensors] for index in devices]
+
+
+COPIES: list[Function] = [scatter, gather, broadcast_coalesced]
+
+
+def on_tpus(ours: Function) -> Callable[[Function], Function]:
+    """These take devices by index, and `nn.DataParallel` has chosen their type in the same way."""
+
+    def wrap(theirs: Function) -> Function:
+        def copy_on_either(*args: Any, **kwargs: Any) -> Any:
+            copy = ours if torch._utils._get_available_device_type() == "tpu" else theirs
+            return copy(*args, **kwargs)
+
+        return copy_on_either
+
+    return wrap

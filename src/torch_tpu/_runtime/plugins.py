@@ -7,8 +7,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torch_tpu import _job, _slices
-from torch_tpu._settings import CHIPS, Settings
+from torch_tpu._runtime import jobs, slices
+from torch_tpu._runtime.config import CHIPS, Settings
 from torch_tpu_autoload import count_chips, list_chips
 
 Options = list[tuple[str, bool | int | str]]
@@ -47,7 +47,7 @@ def expected_devices(settings: Settings) -> int:
 def _visible(variable: str, present: int) -> int:
     if variable not in os.environ:
         return present
-    return min(present, len(_slices.listed(os.environ, variable)))
+    return min(present, len(slices.listed(os.environ, variable)))
 
 
 def _package_folders(package: str) -> list[Path]:
@@ -132,7 +132,7 @@ def _refuse_unknown_chips(chips: list[str]) -> None:
         )
 
 
-def prepare_plugin(settings: Settings, job: _job.Job | None = None) -> Plugin:
+def prepare_plugin(settings: Settings, job: jobs.Job | None = None) -> Plugin:
     """The same, and sets up the process for loading it. Under torchrun it finds the job itself."""
     platform, chips = choose(settings), list_chips()
     if platform == "tpu":
@@ -149,6 +149,6 @@ def prepare_plugin(settings: Settings, job: _job.Job | None = None) -> Plugin:
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # the path may be libtpu's
     elif platform != "cpu":
         if job is None and settings.local_ranks:
-            job = _job.from_environment(os.environ, settings.timeout)
-        os.environ.update(_slices.libtpu_settings(os.environ, chips, job))
+            job = jobs.from_environment(os.environ, settings.timeout)
+        os.environ.update(slices.libtpu_settings(os.environ, chips, job))
     return plugin

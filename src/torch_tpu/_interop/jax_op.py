@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_tpu import _exchange, _jax, _modules
-from torch_tpu._jax import jax
+from torch_tpu._interop import jax_tracing, modules
+from torch_tpu._interop.dtypes import numpy_dtype, torch_dtype
+from torch_tpu._interop.jax_tracing import jax
 
 Tensors = Sequence[torch.Tensor]
 
@@ -21,16 +22,16 @@ class _Traced:
     ) -> None:
         self._name, self._function, self.wanted = name, function, wanted
         self._wide = any(x.dtype in (torch.float64, torch.complex128) for x in inputs)
-        with _jax.tracing(True, self._wide):
-            dtypes = [jax.dtypes.canonicalize_dtype(_exchange.numpy_dtype(x.dtype)) for x in inputs]
-        self.dtypes = [_exchange.torch_dtype(dtype) for dtype in dtypes]
+        with jax_tracing.tracing(True, self._wide):
+            dtypes = [jax.dtypes.canonicalize_dtype(numpy_dtype(x.dtype)) for x in inputs]
+        self.dtypes = [torch_dtype(dtype) for dtype in dtypes]
         types = [
             jax.ShapeDtypeStruct(tuple(map(int, x.shape)), dtype)
             for x, dtype in zip(inputs, dtypes, strict=True)
         ]
         self.structure: Any = None  # of the outputs
         self._pullbacks: dict[bool, Any] = {}
-        self.forward, self._results = _jax.register(
+        self.forward, self._results = jax_tracing.register(
             name, lambda interpret: functools.partial(self._forward, interpret), types, self._wide
         )
 
@@ -59,10 +60,10 @@ class _Traced:
         return [x.conj() for x in pullback([y.conj() for y in arrays[:count]])]
 
     @functools.cached_property
-    def backward(self) -> _modules.Module:
+    def backward(self) -> modules.Module:
         types = [self._results[i] for i in self.differentiable]
         types += self._results[self.structure.num_leaves :]
-        return _jax.register(
+        return jax_tracing.register(
             f"the gradient of {self._name}",
             lambda interpret: functools.partial(self._backward, interpret),
             [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types],
@@ -73,7 +74,7 @@ class _Traced:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, traced: _Traced, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = _modules.call(traced.forward, inputs, inputs[0].device)
+        results = modules.call(traced.forward, inputs, inputs[0].device)
         ctx.traced, count = traced, traced.structure.num_leaves
         ctx.save_for_backward(*results[count:])
         return tuple(results[:count])
@@ -83,7 +84,7 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *outer: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         traced = ctx.traced
         inputs = [*(outer[i] for i in traced.differentiable), *ctx.saved_tensors]
-        results = _modules.call(traced.backward, inputs, outer[0].device)
+        results = modules.call(traced.backward, inputs, outer[0].device)
         found = dict(zip(traced.wanted, results, strict=True))
         return None, *map(found.get, range(len(traced.dtypes)))
 

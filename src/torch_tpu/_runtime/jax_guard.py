@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from torch_tpu import _imports, _platform, _settings
-from torch_tpu._slices import BARRIER_FLAG
+from torch_tpu._runtime import config, imports, plugins
+from torch_tpu._runtime.slices import BARRIER_FLAG
 
 _ADDED_FLAG = f" --{BARRIER_FLAG}=true"
 _DEFAULT_PLATFORMS = "tpu,cpu"
@@ -34,7 +34,7 @@ def _opened_platforms() -> set[str]:
 
 def _undo_defaults(jax: ModuleType, own_barrier: bool) -> None:
     try:
-        if not _platform.may_be_libtpu(_settings.read()):
+        if not plugins.may_be_libtpu(config.read()):
             return
     except ValueError:  # reported at the device's first use
         return
@@ -60,7 +60,7 @@ def install() -> None:
         _undo_defaults(jax, _started_with_own_barrier())
     else:
         own_barrier = BARRIER_FLAG in _flags() and "TPU_ML_PLATFORM" not in os.environ
-        _imports.after_import("jax", functools.partial(_undo_defaults, own_barrier=own_barrier))
+        imports.after_import("jax", functools.partial(_undo_defaults, own_barrier=own_barrier))
 
 
 def check_chip_is_free() -> None:

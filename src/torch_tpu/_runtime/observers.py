@@ -18,7 +18,11 @@ import torch
 
 from torch_tpu import _C
 
-_OURS = (str(Path(__file__).parent) + os.sep, str(Path(torch.__file__).parent) + os.sep, "<frozen")
+_OURS = (
+    f"{Path(__file__).parents[1]}{os.sep}",
+    f"{Path(torch.__file__).parent}{os.sep}",
+    "<frozen",
+)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SAME_OPS_COMPILED, _ANY_COMPILED = 6, 32
 #: A scope's name may hold the step's number. Past this many sites, new ones are only their lines.

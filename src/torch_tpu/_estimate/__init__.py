@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from torch_tpu import _C, _host_state, _optimized_hlo, _platform, _runtime, _settings, _slices
+from torch_tpu import _C
+from torch_tpu._estimate import host_state, optimized_hlo
+from torch_tpu._runtime import config, plugins, slices, startup
 
 # The bfloat16 peak that libtpu assumes, over the operations that the matrix units do in a cycle.
 _CLOCK_HZ = {"v4": 1.05e9, "v5e": 1.5e9, "v5p": 1.5e9, "v6e": 1.75e9, "v7": 1.9e9}
@@ -28,7 +30,7 @@ class Program:
     #: How often each kind of instruction runs that the compiler gives no cycles for.
     unpriced: dict[str, int]
     compile_seconds: float
-    instructions: list[_optimized_hlo.Summary] = field(default_factory=list, repr=False)
+    instructions: list[optimized_hlo.Summary] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
@@ -50,17 +52,17 @@ class Estimate:
 
 
 def _check_chip(chip: str) -> None:
-    if chip not in _settings.CHIPS:
-        raise ValueError(f"chip must be one of {', '.join(_settings.CHIPS)}, but is {chip!r}")
+    if chip not in config.CHIPS:
+        raise ValueError(f"chip must be one of {', '.join(config.CHIPS)}, but is {chip!r}")
 
 
 def _compile(text: str, arguments: int, replicas: Sequence[int], chip: str) -> Program:
-    libtpu = _platform.prepare_libtpu()
+    libtpu = plugins.prepare_libtpu()
     start = time.perf_counter()
-    topology = _slices.topology_name(chip, max(replicas, default=0) + 1)
+    topology = slices.topology_name(chip, max(replicas, default=0) + 1)
     optimized, memory, totals = _C.compile_for(libtpu, topology, text, arguments, replicas)
     seconds = time.perf_counter() - start
-    module = _optimized_hlo.Module(optimized)
+    module = optimized_hlo.Module(optimized)
     cost = module.cost()
     flops, accessed = (totals.get(name, 0.0) for name in ("flops", "bytes accessed"))
     return Program(
@@ -107,9 +109,9 @@ def _repeat(step: Callable[[], object]) -> tuple[list[Launch], list[str]]:
 
 def record(step: Callable[[], object], chip: str = "v5e") -> tuple[list[Launch], list[str]]:
     """The launches and placeholders of a steady-state call. It needs no libtpu."""
-    _runtime.start()
-    with _host_state.preserved():
-        _C.begin_simulation(_slices.topology_name(chip))
+    startup.start()
+    with host_state.preserved():
+        _C.begin_simulation(slices.topology_name(chip))
         try:
             return _repeat(step)
         finally:
@@ -124,7 +126,7 @@ def estimate(step: Callable[[], object], chip: str = "v5e") -> Estimate:
     that `step` made and kept elsewhere has no value. No other thread may use the device meanwhile.
     """
     _check_chip(chip)
-    _platform.libtpu_path()
+    plugins.libtpu_path()
     return price(*record(step, chip), chip)
 
 

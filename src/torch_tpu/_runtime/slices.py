@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from torch_tpu._job import Job
+from torch_tpu._runtime.jobs import Job
 
 Shape = tuple[int, ...]
 

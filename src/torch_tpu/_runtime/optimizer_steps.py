@@ -90,7 +90,7 @@ def _take_back(step: _Step, optimizer: Optimizer, is_last: bool) -> None:
             _set_number(state, "step", count - 1)
 
 
-def take_back_undone_steps() -> None:
+def _take_back_undone_steps() -> None:
     if undone := _C.take_undone_steps():
         gone_on = set()
         for step in reversed(list(_recent)):
@@ -102,7 +102,7 @@ def take_back_undone_steps() -> None:
 
 
 def _begin(optimizer: Optimizer, device: int) -> None:
-    take_back_undone_steps()
+    _take_back_undone_steps()
     ticket = next(_tickets)
     begin = _C.begin_optimizer_step(device, ticket)
     if begin is None:
@@ -142,5 +142,6 @@ def _as_hook(action: Callable[[Optimizer, int], None]) -> Callable[..., None]:
 
 
 def install() -> None:
+    _C.set_undo_listener(_take_back_undone_steps)
     register_optimizer_step_pre_hook(_as_hook(_begin))
     register_optimizer_step_post_hook(_as_hook(_end))

@@ -1,0 +1,1 @@
+"""Arrays and StableHLO modules from NumPy and JAX."""

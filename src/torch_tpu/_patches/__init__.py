@@ -1,0 +1,113 @@
+"""Every function of another library that stays wrapped, each with its reason.
+
+A wrapper leaves other devices as they were.
+"""
+
+import os
+import sys
+
+import torch
+
+from torch_tpu._patches import accelerate, data_parallel, defaults, lightning, profiler, tensors
+from torch_tpu._patches.registry import Patch, apply
+from torch_tpu._runtime import imports
+
+TORCH = [
+    Patch(
+        "Printing from a copy on the host",
+        "Formatting runs about ten ops, each of which would be a compile and a wait. PyTorch makes "
+        "that copy itself for its other lazy devices, from a list that is fixed.",
+        {"torch._tensor_str:_tensor_str": tensors.print_from_the_host},
+    ),
+    Patch(
+        "Pickling a tpu tensor",
+        "pickle and the old format of torch.save reach a storage through its data_ptr().",
+        {
+            "torch:UntypedStorage._write_file": tensors.write_from_the_host,
+            "torch:UntypedStorage._set_from_file": tensors.read_on_the_host,
+        },
+    ),
+    Patch(
+        "The check of DLPack exports",
+        "A tensor's data_ptr() is not an address that a consumer could read.",
+        {
+            "torch:Tensor.__dlpack__": tensors.export_only_a_copy,
+            "torch.utils.dlpack:to_dlpack": tensors.export_only_a_copy,
+            "torch:to_dlpack": tensors.export_only_a_copy,
+        },
+    ),
+    Patch(
+        'torch.compile without backend="tpu"',
+        "Inductor, the default backend, gives the device named tpu to Google's package. Its hooks "
+        "for a device take loops over pointers, after it has broken up the ops that we fuse.",
+        {"torch:_TorchCompileInductorWrapper.__call__": defaults.compile_with_our_backend},
+    ),
+    Patch(
+        "bfloat16 as autocast's default on other threads",
+        "PyTorch keeps autocast's dtype for each thread, and starts a new one with float16.",
+        {"torch:autocast.__init__": defaults.autocast_to_bfloat16},
+    ),
+    Patch(
+        "init_process_group without a backend's name",
+        "A group that names no backend takes Gloo for its default, even if it has only ours. One "
+        "that names several gets no default, once any outside backend is known.",
+        {
+            "torch.distributed:ProcessGroup._register_backend": (
+                defaults.default_to_a_backend_that_exists
+            )
+        },
+        needs=(
+            "torch.distributed:ProcessGroup._device_types",
+            "torch.distributed:ProcessGroup._get_backend_name",
+            "torch.distributed:ProcessGroup._set_default_backend",
+        ),
+    ),
+    Patch(
+        "The device's part of torch.profiler",
+        "The profiler has no hook for a device without a tracer.",
+        {
+            "torch.autograd.profiler:profile._start_trace": profiler.record_while_tracing,
+            "torch.autograd.profiler:profile.__exit__": profiler.stop_recording,
+            "torch.autograd.profiler:profile.export_chrome_trace": profiler.add_device_track,
+            "torch.profiler:profile.export_chrome_trace": profiler.add_plugin_trace,
+        },
+    ),
+    Patch(
+        "nn.DataParallel",
+        "PyTorch has its three copies only for CUDA.",
+        {
+            f"torch.nn.parallel.comm:{copy.__name__}": data_parallel.on_tpus(copy)
+            for copy in data_parallel.COPIES
+        },
+        needs=("torch._utils:_get_available_device_type",),
+    ),
+]
+SINCE_TORCH_2_13 = Patch(
+    "Summing a chunked linear_cross_entropy in float32",
+    "It sums in 16 bits on a device that PyTorch does not list.",
+    {"torch.nn:LinearCrossEntropyOptions._adjust": defaults.choose_as_for_the_cpu},
+    needs=("torch.utils._pytree:tree_map_only",),
+)
+ACCELERATE = Patch(
+    "The check that Accelerate's ranks train one model",
+    "It knows no distributed backend for this device, and then takes every rank to be alone.",
+    {"accelerate.state:PartialState.__init__": accelerate.refuse_lone_ranks},
+    needs=("accelerate.state:PartialState._shared_state",),
+)
+#: Applied by `torch_tpu.integrations.lightning`.
+LIGHTNING = Patch(
+    "Lightning's batch-size finder",
+    "It knows that memory has run out only by CUDA's and the CPU's words.",
+    {"lightning.pytorch.tuner.batch_size_scaling:is_oom_error": lightning.know_the_error_by_type},
+)
+
+
+def install() -> None:
+    for patch in TORCH + [SINCE_TORCH_2_13] * (torch.__version__ >= "2.13"):
+        apply(patch)
+    if os.environ.get("WORLD_SIZE", "1") == "1" or "LOCAL_RANK" not in os.environ:
+        return
+    if hasattr(sys.modules.get("accelerate.state"), "PartialState"):
+        apply(ACCELERATE)
+    else:
+        imports.after_import("accelerate.state", lambda _: apply(ACCELERATE))

@@ -11,6 +11,8 @@ class Failure(NamedTuple):
     reason: str
     #: "cpu" or "tpu", if it fails only as it is lowered for that.
     target: str = "*"
+    #: Whether it fails only without XLA's optimisation of machine code.
+    only_quick: bool = False
 
 
 _LIMITS = "At poles and infinities we give the limit, where the CPU gives NaN or rounding noise."
@@ -55,7 +57,8 @@ FAILURES = [
         "special.hermite_polynomial_he",
         "int32 uint8",
         "extremes",
-        "Without fused multiply-adds, one value of degree 40 is 1.5e-6 from the CPU's.",
+        "Unoptimised code has no fused multiply-adds, and one value of degree 40 is 1.5e-6 off.",
+        only_quick=True,
     ),
     Failure(
         "__rpow__",
@@ -131,20 +134,22 @@ def _lists(listed, word):
     return listed == "*" or word in listed.split()
 
 
-def expected_failures(case, stage="plugin"):
+def expected_failures(case, stage="plugin", quick=True):
     """The aspects in which `case` must fail."""
     return {
         aspect
         for failure in FAILURES
         if case.name in failure.names.split() and _lists(failure.dtypes, case.dtype)
         if _lists(failure.target, "tpu" if stage in ("strict", "v5e") else "cpu")
+        if quick or not failure.only_quick
         for aspect in failure.aspects.split(", ")
     }
 
 
 def surprises(case, outcome, stage="plugin"):
     """What these lists do not foresee in an Outcome that is given as a dict."""
-    expected, failures = expected_failures(case, stage), outcome["failures"]
+    expected = expected_failures(case, stage, outcome.get("quick", True))
+    failures = outcome["failures"]
     if "*" in expected and "process" not in failures:
         return [] if failures else ["forward: passed unexpectedly"]
     found = [f"{aspect}: {failures[aspect]}" for aspect in failures if aspect not in expected]

@@ -75,7 +75,7 @@ class Worker:
             outcome = {"failures": {"process": f"a crash, with exit code {self._process.exitcode}"}}
         if "process" in outcome["failures"]:
             self.stop()
-        return outcome | {"seconds": round(time.monotonic() - started, 2)}
+        return outcome | {"quick": self._quick, "seconds": round(time.monotonic() - started, 2)}
 
 
 def run_in_parallel(jobs, processes, environment, quick=True):

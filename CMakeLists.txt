@@ -39,11 +39,11 @@ include_directories(csrc)
 include_directories(SYSTEM ${PJRT_INCLUDE_DIR})
 
 # These layers see none of torch's headers, which is what keeps the build quick.
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/pjrt/*.cpp csrc/graph/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/pjrt/*.cpp csrc/graph/*.cpp)
 add_library(core OBJECT ${core_sources})
 
 # These run only when a program is first seen, beside XLA's far longer compile.
-file(GLOB translation_sources CONFIGURE_DEPENDS csrc/hlo/*.cpp csrc/ops/*.cpp csrc/bounds/*.cpp)
+file(GLOB_RECURSE translation_sources CONFIGURE_DEPENDS csrc/hlo/*.cpp csrc/ops/*.cpp csrc/bounds/*.cpp)
 add_library(translation OBJECT ${translation_sources})
 target_precompile_headers(translation PRIVATE
   <algorithm> <cmath> <deque> <functional> <map> <optional> <span> <string> <vector>)
@@ -51,7 +51,7 @@ if(NOT sanitizer)
   target_compile_options(translation PRIVATE $<$<CONFIG:Release>:-O1>)
 endif()
 
-file(GLOB torch_sources CONFIGURE_DEPENDS csrc/device/*.cpp csrc/distributed/*.cpp
+file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/device/*.cpp csrc/distributed/*.cpp
   csrc/python/*.cpp)
 add_library(torch_headers INTERFACE)
 target_include_directories(torch_headers SYSTEM INTERFACE ${TORCH_DIR}/include)
@@ -72,7 +72,7 @@ target_link_libraries(for_lint PRIVATE torch_headers Python::Module)
 set_target_properties(for_lint PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${torch_sources} PROPERTIES UNITY_GROUP torch)
 foreach(layer base pjrt graph hlo ops bounds)
-  file(GLOB layer_sources csrc/${layer}/*.cpp)
+  file(GLOB_RECURSE layer_sources csrc/${layer}/*.cpp)
   set_source_files_properties(${layer_sources} PROPERTIES UNITY_GROUP ${layer})
 endforeach()
 

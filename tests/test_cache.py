@@ -95,9 +95,7 @@ def test_processes_share_it(tmp_path):
 
 def test_it_is_bounded_and_removes_only_its_own_files(tmp_path):
     (tmp_path / "notes.xla").write_bytes(bytes(100_000))
-    run_script(
-        "torch_tpu._runtime.config.CACHE_BYTES = 50_000" + MANY, TORCH_TPU_CACHE_DIR=tmp_path
-    )
+    run_script("torch_tpu._C.DISK_CACHE_BYTES = 50_000" + MANY, TORCH_TPU_CACHE_DIR=tmp_path)
     sizes = {path.name: path.stat().st_size for path in tmp_path.iterdir()}
     assert sizes.pop("notes.xla") == 100_000
     assert 0 < sum(sizes.values()) <= 50_000

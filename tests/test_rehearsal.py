@@ -6,7 +6,7 @@ import pytest
 from support import assert_matches, run_script, script_result
 from training import MODELS, OPTIMIZERS, train
 
-from torch_tpu._runtime.config import CHIPS
+from torch_tpu_autoload.chips import CHIPS
 
 SMALL_MODELS = """
 import torch.nn.functional as F

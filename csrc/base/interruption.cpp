@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/policy.h"
 
 namespace torch_tpu {
 namespace {
@@ -53,7 +54,7 @@ Uninterrupted::Uninterrupted() { ++holds; }
 Uninterrupted::~Uninterrupted() { --holds; }
 
 std::chrono::milliseconds Patience::notice_time() const {
-  return std::min<std::chrono::milliseconds>(timeout / 2, std::chrono::seconds(30));
+  return std::min<std::chrono::milliseconds>(timeout / 2, policy::kLongWait);
 }
 
 void Patience::give_notice() const {

@@ -5,14 +5,10 @@
 #include <cmath>
 #include <utility>
 
+#include "base/policy.h"
+
 namespace torch_tpu::bounds {
 namespace {
-
-// Work that takes no longer than a launch does.
-constexpr double kFreeWork = 1 << 20;
-// As shares of an average launch's work: what a wider bucket may add, and all that may be wasted.
-constexpr double kWidening = 0.15;
-constexpr double kMostWaste = 0.4;
 
 // 2, 4, ..., 64, 96, 128, 192, 256, 384, ...
 int64_t bucket(int64_t length) {
@@ -132,7 +128,7 @@ Dims choose_bounds(const Plan& plan, const Dims& lengths, const Pins& pins, doub
       return true;
     }
     return wider[leader] <= std::max<int64_t>(256, 4 * length) &&
-           work <= tight + (kWidening * usual_work) + kFreeWork;
+           work <= tight + (policy::kWidening * usual_work) + policy::kFreeWork;
   };
   for (bool widened = true; std::exchange(widened, false);) {
     for (Quantity leader : followers.leaders) {
@@ -149,7 +145,8 @@ Dims choose_bounds(const Plan& plan, const Dims& lengths, const Pins& pins, doub
 
 bool is_tight_enough(const Plan& plan, const Dims& lengths, const Dims& bounds, double usual_work) {
   const double needed = plan.work(lengths);
-  return plan.work(bounds) <= needed + (kMostWaste * std::max(needed, usual_work)) + kFreeWork;
+  return plan.work(bounds) <=
+         needed + (policy::kMostWaste * std::max(needed, usual_work)) + policy::kFreeWork;
 }
 
 }  // namespace torch_tpu::bounds

@@ -5,11 +5,11 @@
 #include <atomic>
 
 #include "device/bridge.h"
+#include "device/dispatch/registration.h"
 #include "device/generator.h"
 #include "device/guard.h"
 #include "device/memory.h"
 #include "device/pinned_memory.h"
-#include "device/registration.h"
 #include "graph/runtime.h"
 
 namespace torch_tpu::device {

@@ -92,12 +92,12 @@ void Subgraph::add_arguments(Call& call, const Tensors& inputs) const {
     call.operands.push_back(extent++->of(storage_of(input.storage()), input.storage_offset()));
     call.operands.back().parameter = call.origin.taped && is_parameter(input);
   }
-  for (const auto& constant : routine_.constants) call.operands.push_back(extent++->of(*constant));
-  for (uint32_t i = 0; i < routine_.draws; ++i) {
+  for (const auto& constant : captured_.constants) call.operands.push_back(extent++->of(*constant));
+  for (uint32_t i = 0; i < captured_.draws; ++i) {
     for (const graph::Scalar& word : draw_key(std::nullopt, device_)) supplied.push_back(word);
   }
-  call.scalars.reserve(call.scalars.size() + routine_.scalars.size());
-  for (const graph::Scalar& scalar : routine_.scalars) {
+  call.scalars.reserve(call.scalars.size() + captured_.scalars.size());
+  for (const graph::Scalar& scalar : captured_.scalars) {
     call.scalars.push_back(scalar.source == 0 ? scalar : supplied[scalar.source - 1]);
   }
 }
@@ -138,7 +138,7 @@ Tensors Subgraph::operator()(const Tensors& inputs, bool taped) const {
   call.origin.taped = taped;
   call.origin.recomputed = taped && call.origin.in_backward();
   add_arguments(call, inputs);
-  return record(routine_.operation, call, inputs);
+  return record(captured_.operation, call, inputs);
 }
 
 Tensors Subgraph::branch(const at::Tensor& flag, const Subgraph& if_true, const Subgraph& if_false,
@@ -149,26 +149,26 @@ Tensors Subgraph::branch(const at::Tensor& flag, const Subgraph& if_true, const 
   if_true.add_arguments(call, inputs);
   if_false.add_arguments(call, inputs);
   return if_true.record(
-      completed(ops::branch(if_true.routine_.operation, if_false.routine_.operation)), call,
+      completed(ops::branch(if_true.captured_.operation, if_false.captured_.operation)), call,
       inputs);
 }
 
 Tensors Subgraph::loop(const Subgraph& condition, const Subgraph& body, const Tensors& inputs) {
   Call call{.origin = current_origin()};
   for (const Subgraph* part : {&condition, &body}) {
-    if (part->writes_inputs() || part->routine_.draws > 0) {
+    if (part->writes_inputs() || part->captured_.draws > 0) {
       graph::Capture::forbid("has a loop that draws random numbers, or writes to its operands");
     }
     part->add_arguments(call, inputs);
   }
-  return body.record(completed(ops::loop(condition.routine_.operation, body.routine_.operation)),
+  return body.record(completed(ops::loop(condition.captured_.operation, body.captured_.operation)),
                      call, inputs);
 }
 
 Tensors Subgraph::constants() const {
   Tensors tensors;
-  auto extent = operands_.end() - std::ssize(routine_.constants);
-  for (const auto& constant : routine_.constants) {
+  auto extent = operands_.end() - std::ssize(captured_.constants);
+  for (const auto& constant : captured_.constants) {
     tensors.push_back(contiguous_layout(extent->type).allocate(device_));
     graph::copy(view_of(tensors.back()), extent++->of(*constant), {});
   }
@@ -240,8 +240,8 @@ std::shared_ptr<Subgraph> Capturing::finish(const Tensors& outputs) {
   for (size_t i = 0; i < storages.size(); ++i)
     results.push_back(made.storages_[i].of(*storages[i]));
   for (size_t index : made.written_) results.push_back(view_of(placeholders_[index]));
-  made.routine_ = capture_.finish(results);
-  const std::vector<hlo::Type>& types = made.routine_.operation->operands;
+  made.captured_ = capture_.finish(results);
+  const std::vector<hlo::Type>& types = made.captured_.operation->operands;
   while (made.operands_.size() < types.size())
     made.operands_.emplace_back(types[made.operands_.size()]);
   return std::move(subgraph_);

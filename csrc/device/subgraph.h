@@ -26,7 +26,7 @@ class Subgraph {
   /// `body` returns new tensors of the layouts of the first inputs.
   static Tensors loop(const Subgraph& condition, const Subgraph& body, const Tensors& inputs);
 
-  const graph::Routine& routine() const { return routine_; }
+  const graph::CapturedGraph& captured() const { return captured_; }
   bool writes_inputs() const { return !written_.empty(); }
   Tensors constants() const;
 
@@ -61,7 +61,7 @@ class Subgraph {
                  const Tensors& inputs) const;
 
   c10::DeviceIndex device_ = 0;
-  graph::Routine routine_;
+  graph::CapturedGraph captured_;
   std::vector<Extent> operands_, storages_;
   std::vector<size_t> written_;
   std::vector<Output> outputs_;

@@ -71,7 +71,7 @@ int Channel::meet(const Digest& digest, const std::string& description) {
   wait([&] { return gloo_->allreduce(extremes, options); }, description);
   const auto* found = extremes[0].const_data_ptr<int64_t>();
   if (found[0] != -found[1]) C10_THROW_ERROR(DistBackendError, disagreement(*gloo_, description));
-  return static_cast<int>(((Digest().add(name_).high + ++meetings_) & 0x3fffffff) + 1);
+  return static_cast<int>(((Digest().add(name_).high + ++rendezvous_count_) & 0x3fffffff) + 1);
 }
 
 at::Tensor Channel::gather(const std::vector<int64_t>& numbers) const {

@@ -19,7 +19,7 @@ class Channel {
   c10d::Backend& gloo() const { return *gloo_; }
   std::chrono::milliseconds timeout() const { return timeout_; }
 
-  /// Waits for all ranks, and throws unless all give the same digest. Then counts the meeting.
+  /// Waits for all ranks, and throws unless all give the same digest. Then counts the rendezvous.
   int meet(const Digest& digest, const std::string& description);
   int meet(const std::string& description) { return meet(Digest().add(description), description); }
 
@@ -43,7 +43,7 @@ class Channel {
   c10::intrusive_ptr<c10d::Backend> gloo_;
   std::string name_, failure_;
   std::chrono::milliseconds timeout_;
-  uint32_t meetings_ = 0;
+  uint32_t rendezvous_count_ = 0;
   std::atomic<int> sent_ = 0;
 };
 

@@ -1,4 +1,5 @@
 #include "base/memo.h"
+#include "base/policy.h"
 #include "device/autograd.h"
 #include "device/bridge.h"
 #include "distributed/channel.h"
@@ -65,7 +66,7 @@ class DeviceTransport : public Transport {
 
   std::shared_ptr<ops::Peers> peers_;
   std::mutex mutex_;
-  Memo<std::shared_ptr<const ops::Operation>> operations_{4096};
+  Memo<std::shared_ptr<const ops::Operation>> operations_{policy::kCollectives};
 };
 
 class StandIn final : public DeviceTransport {

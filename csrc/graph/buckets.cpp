@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/policy.h"
 #include "bounds/rewriter.h"
 #include "graph/runtime.h"
 
@@ -12,30 +13,24 @@ namespace {
 using bounds::Outline;
 using bounds::Padding;
 
-// Launches after which a tighter bucket, or exact code, is worth its compile.
-constexpr int64_t kOften = 32;
-
 std::vector<const Padding*> costly_paddings(const Cut& cut) {
-  constexpr int64_t kCheapBytes = 1 << 16;
   std::vector<const Padding*> paddings;
   for (const Array* input : cut.inputs) {
-    paddings.push_back(input->type->bytes() > kCheapBytes ? input->padding.get() : nullptr);
+    paddings.push_back(input->type->bytes() > policy::kCheapRepaddingBytes ? input->padding.get()
+                                                                           : nullptr);
   }
   return paddings;
 }
 
-// Two sizes are often all there is: a short last batch, say. Collectives cut a step into many small
-// programs, of which those for different layers differ only in sizes.
 size_t exact_sizes(bool sizes_are_changing) {
-  if (has_process_group()) return 8;
-  return sizes_are_changing ? 1 : 2;
+  if (has_process_group()) return policy::kExactSizesInAJob;
+  return sizes_are_changing ? 1 : policy::kExactSizes;
 }
 
 // None if the rest is too little to be worth more programs.
 std::vector<size_t> cuts_around(const std::set<size_t>& nodes, size_t count) {
-  constexpr size_t kFewestSpared = 4;
   std::vector<size_t> cuts;
-  for (size_t i = 1; i < count && count > (kFewestSpared + 1) * nodes.size(); ++i) {
+  for (size_t i = 1; i < count && count > (policy::kFewestSparedNodes + 1) * nodes.size(); ++i) {
     if (nodes.contains(i - 1) != nodes.contains(i)) cuts.push_back(i);
   }
   return cuts;
@@ -91,22 +86,22 @@ void Buckets::count(Program& program) {
   stats().useful_flops += fit.useful_work;
   stats().padding_flops += fit.padding_work;
   if (fit.launches == 0) fit.family_launches_before = before;
-  if (++fit.launches < kOften) return;
+  if (++fit.launches < policy::kFrequentLaunches) return;
   fit.settled = before - fit.family_launches_before < 2 * std::exchange(fit.launches, 0);
 }
 
 bool Buckets::outdated(const Program& program) {
   return program.fit &&
-         (program.fit->settled || (program.fit->is_loose && *program.family_launches >= kOften));
+         (program.fit->settled ||
+          (program.fit->is_loose && *program.family_launches >= policy::kFrequentLaunches));
 }
 
 // A lowering that unrolls over a size, or makes a table of it, has another structure for each.
 std::vector<size_t> Buckets::unsteady_nodes(const Cut& cut, const Digest& form, bool is_new) {
-  constexpr int kLongStreak = 4;
   Streak& streak = streaks_[form];
   streak.length = is_new ? streak.length + 1 : 0;
   const auto before = std::exchange(streak.last, {});
-  if (streak.length < kLongStreak - 1) return {};
+  if (streak.length < policy::kUnsteadyStreak - 1) return {};
   std::set<size_t> nodes;
   for (const Node* node : cut.nodes) {
     const size_t i = streak.last.size();
@@ -133,9 +128,10 @@ Buckets::Verdict Buckets::place(const Cut& cut, const Digest& form, Lowered& low
   const auto place = family->sizes.place(
       outline,
       {.arguments = costly_paddings(cut),
-       .exact_sizes = exact_sizes(*family->launches == 1 || exact_launches_in_a_row_ < kLongRun),
+       .exact_sizes = exact_sizes(*family->launches == 1 ||
+                                  exact_launches_in_a_row_ < policy::kSteadyLaunches),
        .runs_seldom = cut.backward_end == 0 && std::ranges::none_of(cut.nodes, &Node::taped) &&
-                      *family->launches < kOften});
+                      *family->launches < policy::kFrequentLaunches});
   if (!place) return {};
   Verdict verdict;
   Shared shared;

@@ -1,6 +1,7 @@
 // Lets cuts that differ only in sizes share code. This is the graph's side of csrc/bounds.
 #pragma once
 
+#include "base/policy.h"
 #include "bounds/family.h"
 #include "graph/program.h"
 
@@ -33,8 +34,6 @@ class Buckets {
   Verdict place(const Cut& cut, const Digest& form, Lowered& lowered, Program& program);
 
  private:
-  static constexpr int64_t kLongRun = 16;
-
   struct Shared {
     std::shared_ptr<Code> code;
     ops::Packing packing;
@@ -52,10 +51,10 @@ class Buckets {
 
   std::vector<size_t> unsteady_nodes(const Cut& cut, const Digest& form, bool is_new);
 
-  Memo<std::shared_ptr<Family>> families_{512};  // by structure
-  Memo<Variants> siblings_{256};                 // by form
-  Memo<Streak> streaks_{256};                    // by form
-  int64_t exact_launches_in_a_row_ = kLongRun;
+  Memo<std::shared_ptr<Family>> families_{policy::kLoadedPrograms};  // by structure
+  Memo<Variants> siblings_{policy::kFollowedPrograms};               // by form
+  Memo<Streak> streaks_{policy::kFollowedPrograms};                  // by form
+  int64_t exact_launches_in_a_row_ = policy::kSteadyLaunches;
 };
 
 }  // namespace torch_tpu::graph

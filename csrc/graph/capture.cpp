@@ -66,9 +66,9 @@ bool Capture::wrote(const Storage& storage, size_t input) const {
   return storage.value() != inputs_[input].get();
 }
 
-Routine Capture::finish(std::span<const View> results) {
+CapturedGraph Capture::finish(std::span<const View> results) {
   const ops::Target& target = Runtime::get().target();
-  Routine routine{.draws = draws_};  // its storages must not be destroyed under the lock
+  CapturedGraph captured{.draws = draws_};  // its storages must not be destroyed under the lock
   const Lock lock = lock_graph();
   const Origin now = origin();
   std::vector<ArrayRef> returned;
@@ -81,9 +81,9 @@ Routine Capture::finish(std::span<const View> results) {
     const auto [entry, is_new] = operand_numbers.try_emplace(array, operation->operands.size());
     if (is_new) operation->operands.push_back(*array->type);
     if (is_new && operation->operands.size() > inputs_.size()) {
-      routine.constants.push_back(
+      captured.constants.push_back(
           std::make_unique<Storage>(trace_->device(), array->type->bytes()));
-      routine.constants.back()->assign(array);
+      captured.constants.back()->assign(array);
     }
     return entry->second;
   };
@@ -95,19 +95,19 @@ Routine Capture::finish(std::span<const View> results) {
     slots.push_back(array->pending() ? array->slot : operand(array.get()) | Cut::kInput);
   }
 
-  routine.scalars.resize(cut.scalars.size());
+  captured.scalars.resize(cut.scalars.size());
   auto slot = cut.scalar_slots.begin();
   operation->weight = 0;
   for (const Node* node : cut.nodes) {
     operation->weight += node->operation->weight;
     for (const Scalar& scalar : node->scalars) {
-      routine.scalars[*slot++] = {.value = scalar.value, .source = scalar.source};
+      captured.scalars[*slot++] = {.value = scalar.value, .source = scalar.source};
     }
   }
 
   const bool empty = cut.nodes.empty();
   operation->name = name_;
-  operation->is_routine = true;
+  operation->is_captured = true;
   operation->scalar_count = cut.scalars.size();
   operation->arguments = {
       {.text = empty ? "" : cut.digests.back().hex()}, {.ints = used}, {.ints = slots}};
@@ -123,8 +123,8 @@ Routine Capture::finish(std::span<const View> results) {
   };
   operation->complete(target);
   if (!empty) operation->form ^= cut.forms().back().high;
-  routine.operation = std::move(operation);
-  return routine;
+  captured.operation = std::move(operation);
+  return captured;
 }
 
 }  // namespace torch_tpu::graph

@@ -6,7 +6,7 @@
 
 namespace torch_tpu::graph {
 
-struct Routine {
+struct CapturedGraph {
   /// Its operands are the inputs, and then `constants`.
   std::shared_ptr<const ops::Operation> operation;
   /// Those with a `source` are supplied by each call: first its numbers, and then two words for
@@ -38,7 +38,7 @@ class Capture {
   /// Whether the storage of an input has been written.
   bool wrote(const Storage& storage, size_t input) const;
 
-  Routine finish(std::span<const View> results);
+  CapturedGraph finish(std::span<const View> results);
 
   /// For the recorder, which holds the lock.
   Trace& trace() const { return *trace_; }

@@ -10,6 +10,7 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/interruption.h"
+#include "base/policy.h"
 #include "graph/runtime.h"
 #include "hlo/separate_updates.h"
 
@@ -41,8 +42,7 @@ class LongCompileNotice {
  public:
   LongCompileNotice()
       : thread_([finished = finished_.get_future()] {
-          constexpr std::chrono::seconds kPatience(10);
-          if (finished.wait_for(kPatience) == std::future_status::timeout) {
+          if (finished.wait_for(policy::kLongCompile) == std::future_status::timeout) {
             std::cerr << "torch_tpu: compiling a program, which may take minutes. Later launches "
                          "of it need no compile.\n";
           }

@@ -81,11 +81,11 @@ std::vector<Event> take_finished_runs() {
   return std::exchange(shared().runs, {});
 }
 
-Delivery::Delivery(const char* kind, std::string_view name) {
+EventScope::EventScope(const char* kind, std::string_view name) {
   if (watching()) own_ = std::make_unique<Event>(Event{kind, std::string(name), Event::now()});
 }
 
-Delivery::~Delivery() {
+EventScope::~EventScope() {
   try {
     if (own_) report(std::move(*own_));
     if (!undelivered.empty()) watcher().deliver(std::exchange(undelivered, {}));

@@ -45,7 +45,7 @@ inline bool watching() { return watcher().epoch.load(std::memory_order_relaxed) 
 uint32_t add_site(std::string label);
 std::string site_label(uint32_t site);
 
-/// Ends it now, and keeps it for this thread's next Delivery.
+/// Ends it now, and keeps it for this thread's next EventScope.
 void report(Event event);
 /// Has a "run" end when the work does.
 void report_when_done(const pjrt::Event& done, std::string name);
@@ -53,13 +53,13 @@ std::vector<Event> take_finished_runs();
 
 /// Hands the thread's events over at its end, when the graph's lock must be free. If it has a kind
 /// and somebody is watching, its own lifetime is one of them.
-class Delivery {
+class EventScope {
  public:
-  Delivery() = default;
-  Delivery(const char* kind, std::string_view name);
-  Delivery(const Delivery&) = delete;
-  Delivery& operator=(const Delivery&) = delete;
-  ~Delivery();
+  EventScope() = default;
+  EventScope(const char* kind, std::string_view name);
+  EventScope(const EventScope&) = delete;
+  EventScope& operator=(const EventScope&) = delete;
+  ~EventScope();
 
  private:
   std::unique_ptr<Event> own_;

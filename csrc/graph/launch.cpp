@@ -4,6 +4,7 @@
 #include <functional>
 #include <unordered_set>
 
+#include "base/policy.h"
 #include "graph/preparation.h"
 #include "graph/simulation.h"
 #include "graph/submission.h"
@@ -88,17 +89,18 @@ std::shared_ptr<Program> run(Lock& lock, Trace& trace, bool in_order,
 // by the next step. Those that outlive it are being kept, so they are computed, and their program
 // returns them from then on.
 void compute_kept_values(Lock& lock, const Trace& newest) {
-  constexpr size_t kMostPinnedSteps = 4;
   std::vector<std::shared_ptr<Trace>> older = Trace::all();
   std::erase_if(older, [&](const std::shared_ptr<Trace>& trace) {
-    return trace.get() == &newest || !trace->regretted || trace->device() != newest.device() ||
-           trace->simulation() != newest.simulation() || trace->nodes_before(SIZE_MAX).empty();
+    return trace.get() == &newest || !trace->needs_all_outputs ||
+           trace->device() != newest.device() || trace->simulation() != newest.simulation() ||
+           trace->nodes_before(SIZE_MAX).empty();
   });
-  const std::shared_ptr<bool> regretted = newest.regretted;
+  const std::shared_ptr<bool> needs_all_outputs = newest.needs_all_outputs;
   for (size_t i = 0; i < older.size(); ++i) {
     Trace& trace = *older[i];
-    if (trace.regretted != regretted && older.size() - i < kMostPinnedSteps) continue;
-    *trace.regretted = true;
+    if (trace.needs_all_outputs != needs_all_outputs && older.size() - i < policy::kMostPinnedSteps)
+      continue;
+    *trace.needs_all_outputs = true;
     try {
       flush(lock, trace, trace.end());
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): whoever reads them gets the error
@@ -124,7 +126,7 @@ void flush(Lock& lock, Trace& trace, size_t position) {
   const std::shared_ptr<Trace> rest = trace.retire(position, Trace::Kind::Deferred);
   if (!program) return;
   if (rest) {
-    rest->regretted = program->regretted;
+    rest->needs_all_outputs = program->needs_all_outputs;
     compute_kept_values(lock, *rest);
   }
   const Unlocked unlocked(lock);
@@ -147,7 +149,7 @@ void materialize_alone(Lock& lock, const ArrayRef& array) {
 void materialize(Lock& lock, const ArrayRef& array) {
   while (array->pending()) {
     const std::shared_ptr<Trace> trace = array->producer->trace->shared_from_this();
-    if (trace->regretted) *trace->regretted = true;
+    if (trace->needs_all_outputs) *trace->needs_all_outputs = true;
     if (trace->kind() == Trace::Kind::Failed) {
       materialize_alone(lock, array);
     } else {

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "base/policy.h"
 #include "graph/cut.h"
 
 namespace torch_tpu::graph {
@@ -11,20 +12,9 @@ namespace {
 
 using Cuts = std::vector<size_t>;
 
-// Outside training, iterations are grouped until a launch is worth its cost.
-constexpr size_t kFewestNodes = 128;
-// While autograd holds activations, a cut writes them all out, so only a very long loop is cut.
-constexpr size_t kLongLoop = 16384;
-constexpr size_t kLongLoopChunk = 1024;
-// Compiled graphs that use nothing again are cut once they hold this many ops.
-constexpr size_t kHeavyRoutines = 8192;
-constexpr size_t kMostNodes = 65536;
-// Uploads that only pending nodes still need.
-constexpr int64_t kMostStrandedBytes = int64_t{256} << 20;
-
 // Where the ops since the last backward pass begin.
 size_t after_backward(const Trace& trace) {
-  return std::max(trace.begin(), trace.rhythm.backward_end);
+  return std::max(trace.begin(), trace.history.backward_end);
 }
 
 bool holds_activations(const Trace& trace, size_t end) {
@@ -41,12 +31,12 @@ bool holds_activations(const Trace& trace, size_t end) {
 // A training step begins at its first use of a parameter, less the ops that also led into the step
 // before: preparing a batch, say. Initial values of parameters are cut off in the same way.
 Cuts step_cuts(const Trace& trace, std::span<const View> operands) {
-  const bool stepped = trace.rhythm.backward_end > trace.begin();
+  const bool stepped = trace.history.backward_end > trace.begin();
   const bool updated = std::ranges::any_of(
       operands, [](const View& view) { return view.parameter && view.storage->pending(); });
   if (!stepped && (!updated || holds_activations(trace, trace.end()))) return {};
   size_t cut = trace.end();
-  const auto& lead_in = trace.rhythm.lead_in;
+  const auto& lead_in = trace.history.lead_in;
   for (auto it = lead_in.rbegin();
        it != lead_in.rend() && cut > after_backward(trace) && trace.at(cut - 1).form == *it; ++it) {
     --cut;
@@ -77,7 +67,7 @@ struct Repeats {
 Repeats count_repeats(const Trace& trace, size_t from) {
   Repeats counts{.last_first = from};
   std::unordered_map<uint64_t, const Trace::Use*> seen;
-  for (const Trace::Use& use : trace.rhythm.uses) {
+  for (const Trace::Use& use : trace.history.uses) {
     if (use.position < from) continue;
     const auto [entry, is_new] = seen.emplace(use.key, &use);
     if (is_new) {
@@ -96,8 +86,8 @@ Repeats count_repeats(const Trace& trace, size_t from) {
 Cuts revisit_cuts(const Trace& trace, const Repeats& counts) {
   if (counts.anchor == nullptr || 2 * counts.repeats < counts.firsts) return {};
   Cuts cuts{counts.anchor->position};
-  for (const Trace::Use& use : trace.rhythm.uses) {
-    if (use.key == counts.anchor->key && use.position >= cuts.back() + kFewestNodes) {
+  for (const Trace::Use& use : trace.history.uses) {
+    if (use.key == counts.anchor->key && use.position >= cuts.back() + policy::kFewestNodes) {
       cuts.push_back(use.position);
     }
   }
@@ -131,15 +121,17 @@ Cuts periodic_cuts(const Trace& trace, size_t from, size_t fewest) {
 
 Cuts loop_cuts(const Trace& trace, bool in_backward) {
   const size_t from = after_backward(trace);
-  if (!in_backward && !holds_activations(trace, from + kFewestNodes)) {
+  if (!in_backward && !holds_activations(trace, from + policy::kFewestNodes)) {
     const Repeats counts = count_repeats(trace, from);
     if (Cuts cuts = revisit_cuts(trace, counts); !cuts.empty()) return cuts;
-    Cuts cuts = periodic_cuts(trace, counts.last_first, kFewestNodes);
+    Cuts cuts = periodic_cuts(trace, counts.last_first, policy::kFewestNodes);
     if (cuts.size() > 1 && !holds_activations(trace, cuts[1])) return cuts;
   }
-  if (trace.end() - trace.begin() < kLongLoop) return {};
+  if (trace.end() - trace.begin() < policy::kLongLoop) return {};
   const size_t quiet = count_repeats(trace, trace.begin()).last_first;
-  return trace.end() - quiet < kLongLoop ? Cuts{} : periodic_cuts(trace, quiet, kLongLoopChunk);
+  return trace.end() - quiet < policy::kLongLoop
+             ? Cuts{}
+             : periodic_cuts(trace, quiet, policy::kLongLoopChunk);
 }
 
 int64_t stranded_bytes(const Trace& trace) {
@@ -158,8 +150,8 @@ int64_t stranded_bytes(const Trace& trace) {
 
 // A script may read its loss on only a few steps. If every step returns it, one program serves all.
 void keep_losses(Trace& trace) {
-  constexpr size_t kLookBack = 8;
-  for (size_t i = trace.end(); i > after_backward(trace) && i + kLookBack > trace.end(); --i) {
+  for (size_t i = trace.end(); i > after_backward(trace) && i + policy::kLossLookBack > trace.end();
+       --i) {
     const Node* node = trace.at(i - 1).node;
     if (node == nullptr || !node->taped) continue;
     Array* result = node->results[0];
@@ -170,31 +162,31 @@ void keep_losses(Trace& trace) {
 }  // namespace
 
 Cuts cuts_due(Trace& trace, std::span<const View> operands, const Origin& origin) {
-  Trace::Rhythm& rhythm = trace.rhythm;
+  Trace::LoopHistory& history = trace.history;
   if (!origin.in_backward() && std::ranges::any_of(operands, &View::parameter)) {
     if (Cuts cuts = step_cuts(trace, operands); !cuts.empty()) return cuts;
   }
   const size_t size = trace.end() - trace.begin();
-  if (size >= kMostNodes) return {trace.end()};
-  if (rhythm.uploaded_bytes >= kMostStrandedBytes) {
-    rhythm.uploaded_bytes = 0;
-    if (stranded_bytes(trace) >= kMostStrandedBytes) return {trace.end()};
+  if (size >= policy::kMostNodes) return {trace.end()};
+  if (history.uploaded_bytes >= policy::kMostStrandedBytes) {
+    history.uploaded_bytes = 0;
+    if (stranded_bytes(trace) >= policy::kMostStrandedBytes) return {trace.end()};
   }
-  if (size <= kFewestNodes || trace.end() < rhythm.next_look) return {};
+  if (size <= policy::kFewestNodes || trace.end() < history.next_look) return {};
   // Looking at geometric intervals costs a constant for each op.
-  rhythm.next_look = trace.end() + std::max(size / 2, kFewestNodes);
+  history.next_look = trace.end() + std::max(size / 2, policy::kFewestNodes);
   return loop_cuts(trace, origin.in_backward());
 }
 
-std::optional<size_t> cut_before_routine(const Trace& trace, uint64_t form,
-                                         std::span<const View> operands, const Origin& origin) {
+std::optional<size_t> cut_before_captured(const Trace& trace, uint64_t form,
+                                          std::span<const View> operands, const Origin& origin) {
   if (origin.in_backward() || origin.taped) return std::nullopt;
   size_t before = trace.end();
   while (before > trace.begin() && trace.at(before - 1).form != form) --before;
   if (before-- == trace.begin() || holds_activations(trace, trace.end())) return std::nullopt;
 
   std::unordered_set<uint64_t> used;
-  for (const Trace::Use& use : trace.rhythm.uses) used.insert(use.key);
+  for (const Trace::Use& use : trace.history.uses) used.insert(use.key);
   size_t firsts = 0;
   size_t repeats = 0;
   for (const View& view : operands) {
@@ -202,39 +194,39 @@ std::optional<size_t> cut_before_routine(const Trace& trace, uint64_t form,
       ++(used.contains(use_key(form, *view.storage)) ? repeats : firsts);
   }
   const bool again =
-      repeats > 0 ? repeats >= firsts : trace.rhythm.routine_weight >= kHeavyRoutines;
+      repeats > 0 ? repeats >= firsts : trace.history.captured_weight >= policy::kHeavyCaptures;
   if (!again) return std::nullopt;
   return std::max(trace.end() - shared_lead(trace, before, trace.end()), before + 1);
 }
 
 bool is_aside(const ArrayRef& value) {
   const Trace& trace = *value->producer->trace;
-  return trace.active() && trace.end() - trace.begin() <= kFewestNodes &&
-         trace.rhythm.backward_end <= trace.begin() && holds_activations(trace, trace.end()) &&
+  return trace.active() && trace.end() - trace.begin() <= policy::kFewestNodes &&
+         trace.history.backward_end <= trace.begin() && holds_activations(trace, trace.end()) &&
          std::ranges::none_of(ancestors({&value, 1}), &Node::taped);
 }
 
 void observe(Trace& trace, uint64_t form, std::span<const View> operands, const Origin& origin) {
-  Trace::Rhythm& rhythm = trace.rhythm;
+  Trace::LoopHistory& history = trace.history;
   if (origin.in_backward()) {
     // A pass that is itself taped, for a second derivative, does not end the step.
-    if (!origin.taped && std::exchange(rhythm.in_forward, false)) keep_losses(trace);
+    if (!origin.taped && std::exchange(history.in_forward, false)) keep_losses(trace);
   } else if (std::ranges::any_of(operands, &View::parameter) &&
-             !std::exchange(rhythm.in_forward, true)) {
-    rhythm.lead_in.clear();
+             !std::exchange(history.in_forward, true)) {
+    history.lead_in.clear();
     for (size_t i = trace.begin(); i < trace.end(); ++i) {
-      rhythm.lead_in.push_back(trace.at(i).form);
+      history.lead_in.push_back(trace.at(i).form);
     }
   }
   for (const View& view : operands) {
     Storage& storage = *view.storage;
     storage.is_parameter |= view.parameter;
     if (storage.long_lived()) {
-      rhythm.uses.push_back({trace.end(), use_key(form, storage)});
+      history.uses.push_back({trace.end(), use_key(form, storage)});
     }
     Array* value = storage.value();
     if (value != nullptr && value->uploaded && !std::exchange(value->used, true)) {
-      rhythm.uploaded_bytes += storage.bytes();
+      history.uploaded_bytes += storage.bytes();
     }
   }
 }

@@ -14,8 +14,8 @@ namespace torch_tpu::graph {
 std::vector<size_t> cuts_due(Trace& trace, std::span<const View> operands, const Origin& origin);
 
 /// One more ahead of a compiled graph, if that is being called again as it was before.
-std::optional<size_t> cut_before_routine(const Trace& trace, uint64_t form,
-                                         std::span<const View> operands, const Origin& origin);
+std::optional<size_t> cut_before_captured(const Trace& trace, uint64_t form,
+                                          std::span<const View> operands, const Origin& origin);
 
 /// Whether a pending value should be computed alone, as the check of a mask at the start of a
 /// forward pass is, and not with the activations so far.

@@ -19,7 +19,7 @@ Marker::Marker(int device, bool timed) : device_(device) {
 }
 
 Queue::Completion Marker::launch() {
-  const Delivery delivery;
+  const EventScope events;
   Queue& queue = Runtime::get().device(device_).queue;
   Lock lock = lock_graph();
   for (const auto& [known, end] : ends_) {

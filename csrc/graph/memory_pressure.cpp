@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/interruption.h"
+#include "base/policy.h"
 #include "graph/preparation.h"
 #include "graph/repadding.h"
 #include "graph/runtime.h"
@@ -40,10 +41,10 @@ bool has_room(const Device& device, int64_t bytes) {
 }  // namespace
 
 void check_room(int index, int64_t bytes) {
-  // Asking would slow a small launch down.
-  constexpr int64_t kSmallLaunch = int64_t{16} << 20;
   Device& device = Runtime::get().device(index);
-  if (bytes < std::min(kSmallLaunch, device.memory_bytes >> 10) || has_room(device, bytes)) return;
+  if (bytes < std::min(policy::kSmallLaunchBytes, device.memory_bytes >> 10) ||
+      has_room(device, bytes))
+    return;
   device.queue.await_all();
   require<Error::Kind::OutOfMemory>(has_room(device, bytes), "it needs ", bytes,
                                     " bytes beside its inputs, which is more than is free");

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "base/interruption.h"
+#include "base/policy.h"
 #include "graph/buckets.h"
 #include "graph/events.h"
 #include "graph/mappings.h"
@@ -17,7 +18,7 @@ using Operations = std::vector<std::shared_ptr<const ops::Operation>>;
 struct Caches {
   ProgramCache programs;
   Buckets buckets;
-  Memo<bool> too_large_to_pad{256};
+  Memo<bool> too_large_to_pad{policy::kFollowedPrograms};
 };
 
 Caches& caches() {
@@ -148,7 +149,7 @@ std::vector<size_t> prepare(Lock& lock, const Cut& cut, const Device& device, Pr
   if (const auto sibling = simulation == nullptr ? caches().buckets.sibling(cut, form) : nullptr) {
     lowered = std::make_unique<Lowered>(cut, sibling->outputs, target);
     program = std::make_shared<Program>(cut, *lowered);
-    program->regretted = sibling->regretted;
+    program->needs_all_outputs = sibling->needs_all_outputs;
   }
   if (!program || !program->serves(cut)) {
     lowered = std::make_unique<Lowered>(cut, cut.outputs, target);

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
+#include "base/policy.h"
 #include "graph/memory_pressure.h"
 
 namespace torch_tpu::graph {
 namespace {
-
-constexpr size_t kMostVariants = 8;
 
 std::string describe(const Cut& cut) {
   if (cut.peers && cut.nodes.size() == 1) return cut.nodes[0]->operation->name;
@@ -29,13 +28,13 @@ bool can_serve(const Program& program, const Cut& cut) {
   return std::ranges::all_of(cut.outputs, [&](uint32_t index) {
     const Array& output = *cut.values[index];
     return std::ranges::binary_search(program.outputs, index) ||
-           (!*program.regretted && output.references == output.holders + output.uses);
+           (!*program.needs_all_outputs && output.references == output.holders + output.uses);
   });
 }
 
 }  // namespace
 
-PJRT_Buffer* Words::on(int device, std::vector<uint32_t> words) {
+PJRT_Buffer* ScalarBuffer::on(int device, std::vector<uint32_t> words) {
   if (device != device_ || words != words_) {
     buffer_ =
         upload_with_room(device, {hlo::DType::U32, {std::ssize(words)}}, pjrt::HostData::of(words));
@@ -82,7 +81,7 @@ std::shared_ptr<Program> Variants::find(const Cut& cut) const {
 
 void Variants::insert(std::shared_ptr<Program> program) {
   std::erase_if(programs_, [&](const auto& other) { return other->outputs == program->outputs; });
-  if (programs_.size() == kMostVariants) programs_.pop_back();
+  if (programs_.size() == policy::kProgramVariants) programs_.pop_back();
   programs_.insert(programs_.begin(), std::move(program));
 }
 

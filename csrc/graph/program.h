@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/memo.h"
+#include "base/policy.h"
 #include "bounds/padding.h"
 #include "graph/compiler.h"
 #include "graph/lowered.h"
@@ -14,7 +15,7 @@
 namespace torch_tpu::graph {
 
 /// An argument of 32-bit words. Those of the last launch need no second transfer.
-class Words {
+class ScalarBuffer {
  public:
   PJRT_Buffer* on(int device, std::vector<uint32_t> words);
 
@@ -33,7 +34,7 @@ struct Code {
   Digest digest;                 // of that, if it has collectives
   std::vector<int64_t> donated;  // indices into the cut's inputs
   std::shared_ptr<const LoadedProgram> loaded;
-  Words scalars, lengths;
+  ScalarBuffer scalars, lengths;
 };
 
 /// How one set of sizes lies in the buffers of a bucket.
@@ -68,7 +69,7 @@ struct Program {
   std::shared_ptr<const std::vector<Error>> faults;  // null if there is no flag
   int32_t step_faults;                               // as in Lowered
   /// Set once a value that it left out had to be computed again.
-  std::shared_ptr<bool> regretted = std::make_shared<bool>(false);
+  std::shared_ptr<bool> needs_all_outputs = std::make_shared<bool>(false);
 
   uint64_t described_in = 0;  // the watcher's epoch
 
@@ -96,8 +97,8 @@ class ProgramCache {
   void forget_padded() { padded_.clear(); }
 
  private:
-  Memo<Variants> exact_{512};
-  Memo<Variants> padded_{8192};  // these share their code, and so are small
+  Memo<Variants> exact_{policy::kLoadedPrograms};
+  Memo<Variants> padded_{policy::kPaddedPrograms};
 };
 
 }  // namespace torch_tpu::graph

@@ -3,12 +3,10 @@
 #include <span>
 #include <utility>
 
+#include "base/policy.h"
+
 namespace torch_tpu::graph {
-namespace {
-
-constexpr uint64_t kMostInFlight = 4;
-
-}  // namespace
+namespace {}  // namespace
 
 std::optional<Error> Queue::Work::wait() const {
   try {
@@ -84,7 +82,7 @@ void Queue::retire_before(uint64_t number, std::unique_lock<std::mutex>& lock) {
 
 void Queue::throttle() {
   std::unique_lock lock(mutex_);
-  if (pushed_ > kMostInFlight) retire_before(pushed_ - kMostInFlight, lock);
+  if (pushed_ > policy::kMostInFlight) retire_before(pushed_ - policy::kMostInFlight, lock);
 }
 
 void Queue::report(const pjrt::Buffer* wanted) {

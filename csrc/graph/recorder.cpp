@@ -4,6 +4,7 @@
 #include <map>
 #include <unordered_set>
 
+#include "base/policy.h"
 #include "graph/capture.h"
 #include "graph/events.h"
 #include "graph/launch.h"
@@ -115,7 +116,7 @@ void call(uint64_t form, const ops::Operation* operation, std::span<const View> 
   for (const auto views : {operands, results}) {
     for (const View& view : views) check_fits(device, view);
   }
-  const Delivery delivery;
+  const EventScope events;
   const EagerMode mode = eager_mode().load(std::memory_order_relaxed);
   {
     Lock lock = lock_graph();
@@ -126,15 +127,15 @@ void call(uint64_t form, const ops::Operation* operation, std::span<const View> 
     }
     const std::shared_ptr<Trace> trace = choose_trace(lock, operands, results, origin);
     for (size_t position : cuts_due(*trace, operands, origin)) flush(lock, *trace, position);
-    if (operation != nullptr && operation->is_routine) {
-      if (const auto due = cut_before_routine(*trace, form, operands, origin))
+    if (operation != nullptr && operation->is_captured) {
+      if (const auto due = cut_before_captured(*trace, form, operands, origin))
         flush(lock, *trace, *due);
-      trace->rhythm.routine_weight += operation->weight;
+      trace->history.captured_weight += operation->weight;
     }
     if (operation != nullptr && operation->peers) {  // a program has the replicas of one group
-      const ops::Peers* before = trace->rhythm.peers;
+      const ops::Peers* before = trace->history.peers;
       if (before != nullptr && before != operation->peers.get()) flush(lock, *trace, trace->end());
-      trace->rhythm.peers = operation->peers.get();
+      trace->history.peers = operation->peers.get();
     }
     prepare_to_record(lock, *trace, operands, results);
     observe(*trace, form, operands, origin);
@@ -156,7 +157,7 @@ ArrayRef launched_value(Lock& lock, Storage& storage) {
 }
 
 void flush_traces(int device, bool only_with_checks) {
-  const Delivery delivery;
+  const EventScope events;
   Runtime::get().device(device);
   Lock lock = lock_graph();
   for (const std::shared_ptr<Trace>& trace : Trace::active_on(device)) {
@@ -188,7 +189,7 @@ void record(const std::shared_ptr<const ops::Operation>& operation, std::span<co
 void run_alone(const std::shared_ptr<const ops::Operation>& operation, const View& operand,
                const View& result, const Origin& origin) {
   Capture::forbid("has a collective");
-  const Delivery delivery;
+  const EventScope events;
   Runtime::get().device(result.storage->device());
   Lock lock = lock_graph();
   if (Simulation* simulation = Simulation::current()) simulation->touch(*operand.storage);
@@ -220,7 +221,7 @@ void copy(const View& to, const View& from, const Origin& origin) {
 
 void transfer(Storage& to, Storage& from) {
   Capture::forbid("copies between devices");
-  const Delivery delivery("transfer", "between devices");
+  const EventScope events("transfer", "between devices");
   PJRT_Device* device = Runtime::get().device(to.device()).handle;
   Lock lock = lock_graph();
   if (from.staged) {
@@ -240,7 +241,7 @@ void transfer(Storage& to, Storage& from) {
 }
 
 void upload(Storage& storage, const hlo::Type& type, const pjrt::HostData& source) {
-  const Delivery delivery("transfer", "to the device");
+  const EventScope events("transfer", "to the device");
   Runtime& runtime = Runtime::get();
   // PyTorch loads and copies storages as bytes. On a TPU, a program that turned those into floats
   // would be slow and would pad them many times over.
@@ -255,8 +256,7 @@ void upload(Storage& storage, const hlo::Type& type, const pjrt::HostData& sourc
   pjrt::Buffer buffer = with_room(
       storage.device(), [&] { return runtime.upload(storage.device(), type, source); },
       Holding::Nothing);
-  constexpr int64_t kLargeTransfer = 1 << 20;
-  if (type.bytes() >= kLargeTransfer) {
+  if (type.bytes() >= policy::kLargeTransferBytes) {
     Queue& queue = runtime.device(storage.device()).queue;
     queue.push({buffer.ready_event(), std::make_shared<std::string>("a transfer")});
     queue.throttle();
@@ -269,7 +269,7 @@ void upload(Storage& storage, const hlo::Type& type, const pjrt::HostData& sourc
 
 void download(Storage& storage, std::byte* destination) {
   Capture::forbid("reads a value from the device");
-  const Delivery delivery("wait", "read");
+  const EventScope events("wait", "read");
   Queue& queue = Runtime::get().device(storage.device()).queue;
   ++stats().host_syncs;
   Lock lock = lock_graph();
@@ -302,7 +302,7 @@ void download(Storage& storage, std::byte* destination) {
 }
 
 void synchronize(int device) {
-  const Delivery delivery("wait", "synchronize");
+  const EventScope events("wait", "synchronize");
   ++stats().host_syncs;
   flush_traces(device, false);
   Runtime::get().device(device).queue.drain();
@@ -313,7 +313,7 @@ void launch_pending(int device) { flush_traces(device, false); }
 void end_step(int device) {
   Lock lock = lock_graph();
   const std::shared_ptr<Trace> trace = thread_trace(device);
-  if (trace->rhythm.backward_end <= trace->begin()) flush(lock, *trace, trace->end());
+  if (trace->history.backward_end <= trace->begin()) flush(lock, *trace, trace->end());
 }
 
 void finish(int device) {

@@ -2,6 +2,7 @@
 
 #include "base/interruption.h"
 #include "base/memo.h"
+#include "base/policy.h"
 #include "graph/memory_pressure.h"
 #include "graph/runtime.h"
 
@@ -10,17 +11,18 @@ namespace {
 
 using bounds::Padding;
 
-// A move goes through the host, which needs no program, until it has cost about as much as a
-// compile.
+// A move goes through the host, which needs no program, until it deserves one.
 struct Move {
   int64_t times = 0, bytes = 0;
   std::shared_ptr<const LoadedProgram> program;
 
-  bool deserves_program() const { return times > 256 || bytes > int64_t{256} << 20; }
+  bool deserves_program() const {
+    return times > policy::kMostHostRepaddings || bytes > policy::kMostHostRepaddingBytes;
+  }
 };
 
 Memo<Move>& moves() {
-  static auto& all = *new Memo<Move>(1024);
+  static auto& all = *new Memo<Move>(policy::kRepaddingPrograms);
   return all;
 }
 

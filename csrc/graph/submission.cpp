@@ -75,7 +75,7 @@ struct Arguments {
   }
 
   Code& code;
-  Words scalars, lengths;
+  ScalarBuffer scalars, lengths;
   std::vector<ArrayRef> inputs;
   std::vector<PJRT_Buffer*> buffers;
   std::vector<int64_t> kept;  // those that are not donated after all

@@ -43,7 +43,7 @@ void Trace::append(Node& node) {
   node.trace = this;
   node.position = end();
   entries_.push_back({&node, node.operation->digest.high, node.operation->form});
-  if (node.backward && !node.taped) rhythm.backward_end = end();
+  if (node.backward && !node.taped) history.backward_end = end();
   if (node.pinned) checks_end_ = end();
 }
 
@@ -74,11 +74,11 @@ std::shared_ptr<Trace> Trace::retire(size_t position, Kind kind) {
   }
   entries_.erase(entries_.begin(), entries_.begin() + static_cast<ptrdiff_t>(position - begin_));
   begin_ = position;
-  std::erase_if(rhythm.uses, [&](const Use& use) { return use.position < position; });
+  std::erase_if(history.uses, [&](const Use& use) { return use.position < position; });
   std::erase_if(optimizer_steps, [&](const OptimizerStep& step) { return step.end <= position; });
-  rhythm.next_look = 0;
-  rhythm.routine_weight = 0;
-  if (entries_.empty()) rhythm.peers = nullptr;
+  history.next_look = 0;
+  history.captured_weight = 0;
+  if (entries_.empty()) history.peers = nullptr;
   return rest;
 }
 

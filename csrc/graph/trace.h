@@ -35,7 +35,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
   };
 
   /// What graph/loops.h remembers between calls.
-  struct Rhythm {
+  struct LoopHistory {
     std::vector<Use> uses;
     /// The forms that came before the first use of a parameter in the last training step.
     std::vector<uint64_t> lead_in;
@@ -43,7 +43,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
     size_t backward_end = 0;
     size_t next_look = 0;
     int64_t uploaded_bytes = 0;
-    size_t routine_weight = 0;
+    size_t captured_weight = 0;
     const ops::Peers* peers = nullptr;  // of the last collective; only compared
   };
 
@@ -82,13 +82,13 @@ class Trace : public std::enable_shared_from_this<Trace> {
   /// Drops the entries before `position`. Nodes that are still there move to a new trace of `kind`.
   std::shared_ptr<Trace> retire(size_t position, Kind kind);
 
-  Rhythm rhythm;
+  LoopHistory history;
   /// Those that have not been launched.
   std::vector<OptimizerStep> optimizer_steps;
   /// The checks of the launches below this number must pass before a parameter is written.
   uint64_t unverified_until = 0;
   /// Of a deferred trace: set when its values turn out to be wanted.
-  std::shared_ptr<bool> regretted;
+  std::shared_ptr<bool> needs_all_outputs;
 
  private:
   int device_;

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/memo.h"
+#include "base/policy.h"
 #include "graph/memory_pressure.h"
 #include "graph/runtime.h"
 #include "graph/simulation.h"
@@ -61,7 +62,7 @@ Step make_step(Access access, const View& view, const Type& stored,
 ArrayRef take_step(const Recording& recording, Access access, const View& view,
                    std::span<Array* const> operands, const auto& stored,
                    const Type* kept = nullptr) {
-  static auto& steps = *new Memo<Step>(16384);
+  static auto& steps = *new Memo<Step>(policy::kSignatures);
   Digest key = key_of(access, view, operands);
   if (kept != nullptr) key.add(kept->dims);
   const Step* step = steps.find(key);

@@ -54,7 +54,7 @@ struct Operation {
   std::vector<hlo::Type> expected;
 
   std::shared_ptr<Peers> peers;  // of a collective
-  bool is_routine = false;       // a compiled graph, or a piece of one
+  bool is_captured = false;      // a compiled graph, or a piece of one
   size_t weight = 1;             // how many ops it stands for
 
   // The rest is filled by `complete`.

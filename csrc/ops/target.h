@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "hlo/type.h"
 
@@ -40,20 +42,17 @@ struct Target {
   }
 };
 
-/// `chip` is a device's kind or a topology's name: "TPU v5 lite" or "v5e:2x2", say.
-constexpr Target tpu_target(std::string_view chip) {
-  const auto names = [&](std::string_view part) { return chip.find(part) != chip.npos; };
-  return {
-      .has_int64_contractions = false,
-      .has_complex128_fft = false,
-      .has_float64_range = false,
-      .fewest_precise_channels = 8,
-      .precision_costs = true,
-      .has_matrix_unit = true,
-      .is_short_of_bandwidth = names("v4") || names("v5e") || names("v5 lite"),
-      .uses_eigen = false,
-      .runs_mosaic = true,
-  };
-}
+/// What lowerings need of a row of torch_tpu_autoload/chips.py.
+struct Chip {
+  std::vector<std::string> names;
+  bool is_short_of_bandwidth;
+};
+
+/// It is filled at import, and only read from then on.
+std::vector<Chip>& known_chips();
+
+/// `name` is a device's kind or a topology's: "TPU v5 lite" or "v5e:2x2", say. It is the first chip
+/// of which it holds a name.
+Target tpu_target(std::string_view name);
 
 }  // namespace torch_tpu::ops

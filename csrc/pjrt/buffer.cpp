@@ -4,6 +4,8 @@
 #include <atomic>
 #include <numeric>
 
+#include "base/policy.h"
+
 namespace torch_tpu::pjrt {
 
 bool Event::ready() const { return PJRT_CALL(plugin(), Event_IsReady, .event = get()).is_ready; }
@@ -61,8 +63,7 @@ Event Buffer::copy_to_host(std::span<std::byte> destination) const {
 
 void Buffer::read(std::span<std::byte> destination) const {
   // Waiting before the copy starts costs a round trip, and staging costs a second copy.
-  constexpr size_t kMostStaged = 1 << 16;
-  if (destination.size() > kMostStaged) {
+  if (destination.size() > policy::kMostStagedBytes) {
     ready_event().wait();
     const Uninterrupted while_copying;
     copy_to_host(destination).wait();

@@ -7,11 +7,12 @@
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/PyInterpreter.h>
 
+#include "base/policy.h"
 #include "device/autograd.h"
 #include "device/context.h"
-#include "device/fallback.h"
+#include "device/dispatch/fallback.h"
+#include "device/dispatch/registration.h"
 #include "device/generator.h"
-#include "device/registration.h"
 #include "graph/preparation.h"
 #include "graph/recorder.h"
 #include "graph/runtime.h"
@@ -118,6 +119,17 @@ void set_in_context(const std::string& key, py::object value) {
   at::impl::ThreadLocalPythonObjects::set(key, std::move(owned));
 }
 
+void bind_policy(py::module_& m) {
+  m.attr("DISK_CACHE_BYTES") = policy::kDiskCacheBytes;
+  m.attr("LONG_WAIT_SECONDS") = policy::kLongWait.count();
+  m.attr("RECOMPILES_OF_SAME_OPS") = policy::kRecompilesOfSameOps;
+  m.attr("RECOMPILES_OF_ANYTHING") = policy::kRecompilesOfAnything;
+  m.def("add_chip", [](const py::handle& chip) {
+    ops::known_chips().push_back({chip.attr("libtpu_names").cast<std::vector<std::string>>(),
+                                  chip.attr("is_short_of_bandwidth").cast<bool>()});
+  });
+}
+
 void bind_device(py::module_& m) {
   m.def("register_backend", &device::register_backend);
   m.def("unused_lowerings", &device::unused_lowerings);
@@ -148,6 +160,7 @@ void bind_device(py::module_& m) {
 PYBIND11_MODULE(_C, m) {
   torch_tpu::bind_errors(m);
   torch_tpu::bind_runtime(m);
+  torch_tpu::bind_policy(m);
   torch_tpu::bind_device(m);
   torch_tpu::bind_estimates(m);
   torch_tpu::bind_subgraphs(m);

@@ -104,13 +104,13 @@ std::tuple<std::string, size_t, std::vector<std::string>> export_text(const Subg
   ops::Target target = ops::tpu_target("");
   target.runs_mosaic = graph::Runtime::get().target().runs_mosaic;
   target.overwrites_early = true;  // JAX may run it on the CPU
-  const graph::Routine& routine = subgraph.routine();
+  const graph::CapturedGraph& captured = subgraph.captured();
   ops::Translation translation(target);
-  for (uint32_t i = 0; i < routine.scalars.size(); ++i) {
-    if (routine.scalars[i].source == 0 || !draws)
-      translation.fix_scalar(i, routine.scalars[i].value);
+  for (uint32_t i = 0; i < captured.scalars.size(); ++i) {
+    if (captured.scalars[i].source == 0 || !draws)
+      translation.fix_scalar(i, captured.scalars[i].value);
   }
-  hlo::Values results = ops::lower_alone(*routine.operation, translation);
+  hlo::Values results = ops::lower_alone(*captured.operation, translation);
   std::vector<std::string> faults;
   for (const Error& fault : translation.faults()) faults.emplace_back(fault.what());
   if (!faults.empty()) results.push_back(translation.flag());

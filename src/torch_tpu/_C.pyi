@@ -4,7 +4,13 @@ from typing import Any
 
 import torch
 
+from torch_tpu_autoload.chips import Chip
+
+DISK_CACHE_BYTES: int
 LAUNCH_BLOCKING: int
+LONG_WAIT_SECONDS: int
+RECOMPILES_OF_ANYTHING: int
+RECOMPILES_OF_SAME_OPS: int
 PRECISION_KEY: str
 SPMD_KEY: str
 
@@ -25,6 +31,7 @@ class Settings:
     cache_bytes: int
     dump_dir: str
 
+def add_chip(chip: Chip, /) -> None: ...
 def set_undo_listener(listener: Callable[[], None], /) -> None: ...
 def set_starter(starter: Callable[[], None]) -> None: ...
 def start(settings: Settings) -> None: ...

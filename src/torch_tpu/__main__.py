@@ -8,19 +8,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torch_tpu._runtime import config, plugins
+from torch_tpu._runtime import plugins
 from torch_tpu._tools import fit
 from torch_tpu._tools.check import check
 from torch_tpu._tools.doctor import checks, installation, runner
 from torch_tpu._tools.explain import explain
 from torch_tpu._tools.report import Report
+from torch_tpu_autoload.chips import CHIPS
 
 
 def _chips(text: str) -> list[str]:
-    if unknown := set(text.split(",")) - set(config.CHIPS):
-        raise argparse.ArgumentTypeError(
-            f"{min(unknown)!r} is not one of {', '.join(config.CHIPS)}"
-        )
+    if unknown := set(text.split(",")) - set(CHIPS):
+        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(CHIPS)}")
     return text.split(",")
 
 

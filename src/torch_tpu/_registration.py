@@ -8,6 +8,7 @@ import torch
 
 from torch_tpu import _C, _patches, tpu
 from torch_tpu._runtime import config, jax_guard, optimizer_steps, plugins, process_group, startup
+from torch_tpu_autoload.chips import CHIPS
 
 
 def _ignore_profiling_timers() -> None:
@@ -34,6 +35,8 @@ def register() -> None:
         settings = config.read()
         _C.set_device_count(max(plugins.expected_devices(settings), 1))
         _C.set_default_device(settings.local_rank)
+    for chip in CHIPS.values():
+        _C.add_chip(chip)
     _C.set_starter(startup.start)
     _C.register_backend()
     torch._register_device_module("tpu", tpu)

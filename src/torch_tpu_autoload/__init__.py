@@ -10,30 +10,22 @@ import os
 import warnings
 from pathlib import Path
 
+from torch_tpu_autoload.chips import BY_PCI_DEVICE
+
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
-# The vendor alone also matches virtual disks and network cards.
-_CHIPS = {
-    "0x0027": "v2 or v3",
-    "0x005e": "v4",
-    "0x0062": "v5p",
-    "0x0063": "v5e",
-    "0x006f": "v6e",
-    "0x0076": "v7",
-    "0x007c": "v8t",
-    "0x0083": "v8i",
-}
 
 
 def list_chips() -> list[str]:
     """Reads the PCI bus, since starting libtpu would lock the chips against child processes."""
-    chips = []
+    found = []
     for device in PCI_DEVICES.glob("*"):
         with contextlib.suppress(OSError):
             vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
-            if vendor == _GOOGLE and model in _CHIPS:
-                chips.append(_CHIPS[model])
-    return chips
+            # The vendor alone also matches virtual disks and network cards.
+            if vendor == _GOOGLE and model in BY_PCI_DEVICE:
+                found.append(BY_PCI_DEVICE[model])
+    return found
 
 
 def count_chips() -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from support import STRICT
 
-from torch_tpu_autoload import _CHIPS
+from torch_tpu_autoload.chips import BY_PCI_DEVICE
 
 
 class Host(NamedTuple):
@@ -16,7 +16,7 @@ class Host(NamedTuple):
 
     def environment(self, folder, worker=0):
         """`folder` is shared by the hosts of one slice."""
-        (model,) = (model for model, name in _CHIPS.items() if name == self.chip)
+        (model,) = (model for model, name in BY_PCI_DEVICE.items() if name == self.chip)
         for slot in range(self.devices):
             (device := folder / "bus" / str(slot)).mkdir(parents=True, exist_ok=True)
             (device / "vendor").write_text("0x1ae0\n")

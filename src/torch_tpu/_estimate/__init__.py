@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 from torch_tpu import _C
 from torch_tpu._estimate import host_state, optimized_hlo
-from torch_tpu._runtime import config, plugins, slices, startup
+from torch_tpu._runtime import plugins, slices, startup
+from torch_tpu_autoload.chips import CHIPS
 
-# The bfloat16 peak that libtpu assumes, over the operations that the matrix units do in a cycle.
-_CLOCK_HZ = {"v4": 1.05e9, "v5e": 1.5e9, "v5p": 1.5e9, "v6e": 1.75e9, "v7": 1.9e9}
 _MOST_CALLS = 8
 
 Launch = tuple[str, int, list[int], int]  # text, argument count, replicas, other resident bytes
@@ -52,8 +51,8 @@ class Estimate:
 
 
 def _check_chip(chip: str) -> None:
-    if chip not in config.CHIPS:
-        raise ValueError(f"chip must be one of {', '.join(config.CHIPS)}, but is {chip!r}")
+    if chip not in CHIPS:
+        raise ValueError(f"chip must be one of {', '.join(CHIPS)}, but is {chip!r}")
 
 
 def _compile(text: str, arguments: int, replicas: Sequence[int], chip: str) -> Program:
@@ -78,7 +77,7 @@ def price(launches: list[Launch], placeholders: list[str], chip: str) -> Estimat
     return Estimate(
         chip=chip,
         cycles=cycles,
-        seconds=cycles / _CLOCK_HZ[chip],
+        seconds=cycles / CHIPS[chip].clock_hz,
         peak_bytes=max(
             (compiled[text].peak_bytes + rest for text, *_, rest in launches), default=0
         ),

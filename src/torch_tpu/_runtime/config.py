@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-CHIPS = ("v4", "v5e", "v5p", "v6e", "v7")
-CACHE_BYTES = 4 << 30
+from torch_tpu_autoload.chips import CHIPS
+
 _MOST_DEVICES = 127  # PyTorch's device index is a signed byte
 _MOST_SECONDS = 1_000_000
 

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-_NOTICE_SECONDS = 30
+from torch_tpu import _C
+
 _PROCESS = uuid.uuid4().hex
 _stores: list[dist.Store] = []  # rank 0's may be the server, which the others still need
 
@@ -48,7 +49,7 @@ def gather(
         waited = time.monotonic() - start
         if waited > timeout:
             raise dist.DistBackendError(f"Timed out after {timeout:g} s of waiting for {awaited()}")
-        if not noticed and waited > min(timeout / 2, _NOTICE_SECONDS):
+        if not noticed and waited > min(timeout / 2, _C.LONG_WAIT_SECONDS):
             notice = f"torch_tpu: still waiting for {awaited()}, for at most {timeout:g} s."
             print(notice, file=sys.stderr)
             noticed = True

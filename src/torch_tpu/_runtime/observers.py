@@ -24,7 +24,6 @@ _OURS = (
     "<frozen",
 )
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_SAME_OPS_COMPILED, _ANY_COMPILED = 6, 32
 #: A scope's name may hold the step's number. Past this many sites, new ones are only their lines.
 _MOST_SITES = 1 << 16
 
@@ -107,7 +106,8 @@ def _warn_of_recompiles(event: _C.Event, site: Site) -> None:
         return
     _compiles[line] += 1
     _compiles[line, event.form] += not event.padded
-    if _compiles[line] >= _ANY_COMPILED or _compiles[line, event.form] >= _SAME_OPS_COMPILED:
+    same_ops = _compiles[line, event.form]
+    if _compiles[line] >= _C.RECOMPILES_OF_ANYTHING or same_ops >= _C.RECOMPILES_OF_SAME_OPS:
         _warned.add(line)
         message = (
             f"torch_tpu: this line has compiled {_compiles[line]} programs. To see what keeps "

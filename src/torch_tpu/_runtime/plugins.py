@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch_tpu._runtime import jobs, slices
-from torch_tpu._runtime.config import CHIPS, Settings
+from torch_tpu._runtime.config import Settings
 from torch_tpu_autoload import count_chips, list_chips
+from torch_tpu_autoload.chips import CHIPS
 
 Options = list[tuple[str, bool | int | str]]
 

@@ -6,14 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from torch_tpu._runtime.jobs import Job
+from torch_tpu_autoload.chips import CHIPS, Shape
 
-Shape = tuple[int, ...]
-
-_FLAT = [(2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]
-# A larger slice of these comes in several shapes.
-_CUBIC = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4), (4, 4, 4), (4, 4, 8)]
-_SHAPES: dict[str, Sequence[Shape]] = dict.fromkeys(("v5e", "v6e"), _FLAT)
-_SHAPES |= dict.fromkeys(("v4", "v5p", "v7"), _CUBIC)
 _FIRST_PORT = 8476
 BARRIER_FLAG = "xla_tpu_use_enhanced_launch_barrier"
 #: How many processes there are along each axis, and how many chips each has. libtpu has two names
@@ -24,19 +18,15 @@ _BOUNDS = [
 ]
 
 
-def _devices_a_chip(chip: str) -> int:
-    return 2 if chip == "v7" else 1
-
-
 def topology_name(chip: str, devices: int = 1) -> str:
     """libtpu's name for a slice of at least so many devices, to compile for."""
-    chips = -(-devices // _devices_a_chip(chip))
-    shape = next((each for each in _SHAPES[chip] if math.prod(each) >= chips), _SHAPES[chip][-1])
+    chips, shapes = -(-devices // CHIPS[chip].devices), CHIPS[chip].slices
+    shape = next((each for each in shapes if math.prod(each) >= chips), shapes[-1])
     if math.prod(shape) < chips and len(shape) == 2:
         raise ValueError(f"A slice of {chip} has at most {math.prod(shape)} chips, not {chips}")
     while math.prod(shape) < chips:
         shape = tuple(sorted((2 * shape[0], *shape[1:])))
-    return f"{'tpu7x' if chip == 'v7' else chip}:{'x'.join(map(str, shape))}"
+    return f"{CHIPS[chip].libtpu_names[0]}:{'x'.join(map(str, shape))}"
 
 
 def listed(environment: Mapping[str, str], name: str) -> list[str]:
@@ -59,14 +49,15 @@ def _process_bounds(environment: Mapping[str, str], job: Job, chips: Sequence[st
     given = _shape(environment, "TPU_PROCESS_BOUNDS")
     if given and math.prod(given) != job.ranks // job.local_ranks:
         raise RuntimeError(f"TPU_PROCESS_BOUNDS is {given}, but the job has {job.ranks} ranks")
-    split = _devices_a_chip(chips[0])
+    known = CHIPS.get(chips[0])
+    split = known.devices if known else 1
     if job.ranks == 1:
         return (1,) * (2 + split)
     shapes = [_shape(environment, "TPU_TOPOLOGY")]
     for names in _BOUNDS:  # as they are preset for one process a host
         hosts, each = (_shape(environment, name)[:3] for name in names)
         shapes.append(tuple(a * b for a, b in zip(hosts, each, strict=False)))
-    shapes += _SHAPES.get(chips[0], [])
+    shapes += known.slices if known else ()
     found = next((each for each in shapes if each and math.prod(each) * split == job.ranks), None)
     if found is None or job.local_ranks != len(chips):
         raise RuntimeError(

@@ -100,7 +100,7 @@ def _start(settings: config.Settings, job: Job | None) -> None:
     native.compile_options = plugin.compile_options
     native.local_rank, native.local_ranks = settings.local_rank, settings.local_ranks
     native.cache_dir = settings.cache_dir
-    native.cache_bytes = config.CACHE_BYTES
+    native.cache_bytes = _C.DISK_CACHE_BYTES
     native.dump_dir = settings.dump_dir
     if settings.dump_hlo:
         _dump_hlo(native)

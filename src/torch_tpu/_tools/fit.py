@@ -6,7 +6,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,27 +15,10 @@ from torch_tpu import _C, _estimate
 from torch_tpu._estimate import Estimate, Launch
 from torch_tpu._runtime import observers, slices, startup
 from torch_tpu._tools.report import Report, Table
+from torch_tpu_autoload.chips import CHIPS
 
 _MOST_STEPS, _MOST_ROWS = 8, 10
 _UNITS = {"B": 0, "K": 10, "M": 20, "G": 30, "T": 40}
-
-
-@dataclass(frozen=True)
-class _Chip:
-    """One device, by Google's published figures."""
-
-    memory_gib: int
-    bfloat16_flops: float
-    bytes_a_second: float
-
-
-_CHIPS = {
-    "v4": _Chip(32, 275e12, 1200e9),
-    "v5e": _Chip(16, 197e12, 819e9),
-    "v5p": _Chip(95, 459e12, 2765e9),
-    "v6e": _Chip(32, 918e12, 1640e9),
-    "v7": _Chip(96, 1153e12, 3690e9),
-}
 
 
 class _Enough(BaseException):
@@ -168,7 +150,7 @@ class Fit(Report):
 
     @staticmethod
     def _verdict(chip: str, peak: int, estimate: Estimate | None) -> dict[str, Any]:
-        limits = _CHIPS[chip]
+        limits = CHIPS[chip]
         memory = limits.memory_gib << 30
         roofline = estimate and max(
             estimate.flops / limits.bfloat16_flops, estimate.bytes_accessed / limits.bytes_a_second

@@ -11,6 +11,7 @@ from torch_tpu import _C, _estimate, tpu
 from torch_tpu._runtime import config, plugins
 from torch_tpu._tools.doctor.installation import plugin_version
 from torch_tpu_autoload import list_chips
+from torch_tpu_autoload.chips import CHIPS
 
 Step = Callable[[], object]
 _SECONDS, _ROUNDS = 0.3, 3
@@ -51,7 +52,7 @@ def _seconds(step: Step, calls: int) -> float:
 
 def _estimated(step: Step) -> str:
     chip = next(iter(list_chips()), config.read().target)
-    if chip not in config.CHIPS:
+    if chip not in CHIPS:
         return "no estimate, with no chip to make it for"
     try:
         plugins.libtpu_path()

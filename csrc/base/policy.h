@@ -1,0 +1,90 @@
+// The thresholds by which the runtime trades one cost for another, each with its reason. Results do
+// not depend on them, beyond rounding. None has been tuned on a chip.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+
+namespace torch_tpu::policy {
+
+// Where a program ends.
+
+/// Outside training, a loop's iterations are grouped until a launch is worth its cost.
+inline constexpr size_t kFewestNodes = 128;
+/// While autograd holds activations, a cut writes them all out, so only a loop this long is cut.
+inline constexpr size_t kLongLoop = 16384;
+/// Its parts then have at least this many nodes.
+inline constexpr size_t kLongLoopChunk = 1024;
+/// Compiled graphs that use nothing again are cut once they hold this many ops.
+inline constexpr size_t kHeavyCaptures = 8192;
+/// Anything is cut here, which bounds the host's memory and a compile's time.
+inline constexpr size_t kMostNodes = 65536;
+/// Uploads that only pending nodes still need, which a launch would free.
+inline constexpr int64_t kMostStrandedBytes = int64_t{256} << 20;
+/// Scalars this near to a backward pass are taken for losses, and every step returns them.
+inline constexpr size_t kLossLookBack = 8;
+/// Each step that has left values pending pins one copy of the weights.
+inline constexpr size_t kMostPinnedSteps = 4;
+
+// Launches and transfers.
+
+/// The host's lead over the device. Work in flight holds its memory.
+inline constexpr uint64_t kMostInFlight = 4;
+/// An upload of this size counts as work in flight too.
+inline constexpr int64_t kLargeTransferBytes = 1 << 20;
+/// Asking the plugin for its free memory would slow a smaller launch down.
+inline constexpr int64_t kSmallLaunchBytes = int64_t{16} << 20;
+/// Up to this size a second copy on the host costs less than a wait for the plugin.
+inline constexpr size_t kMostStagedBytes = 1 << 16;
+/// A smaller storage is read whole for any view of it, which needs no program.
+inline constexpr size_t kSmallStorageBytes = 1 << 20;
+
+// Padding.
+
+/// Work that takes no longer than a launch does.
+inline constexpr double kFreeWork = 1 << 20;
+/// As shares of an average launch's work: what a wider bucket may add, and all that may be wasted.
+inline constexpr double kWidening = 0.15, kMostWaste = 0.4;
+/// Sizes that get exact code first. Two are often all there is: a short last batch, say.
+inline constexpr size_t kExactSizes = 2;
+/// Collectives cut a step into many programs, of which those of two layers differ only in sizes.
+inline constexpr size_t kExactSizesInAJob = 8;
+/// After this many exact launches in a row, sizes no longer count as changing.
+inline constexpr int64_t kSteadyLaunches = 16;
+/// Launches after which a tighter bucket, or exact code, is worth its compile.
+inline constexpr int64_t kFrequentLaunches = 32;
+/// After this many new structures in a row, the ops that cause them are split off...
+inline constexpr int kUnsteadyStreak = 4;
+/// ...if that spares this many other nodes a compile for each of theirs.
+inline constexpr size_t kFewestSparedNodes = 4;
+/// A smaller input is cheap to pad anew, and has no say in the choice of a bucket.
+inline constexpr int64_t kCheapRepaddingBytes = 1 << 16;
+/// Padding anew goes through the host until either of these has cost about as much as a compile.
+inline constexpr int64_t kMostHostRepaddings = 256, kMostHostRepaddingBytes = int64_t{256} << 20;
+
+// Caches. An entry that is dropped costs only the work of making it again.
+
+/// Each takes memory on the chip, and mappings on the CPU plugin.
+inline constexpr size_t kLoadedPrograms = 512;
+/// These share their code, and so are small.
+inline constexpr size_t kPaddedPrograms = 8192;
+/// Programs of the same nodes that return different values.
+inline constexpr size_t kProgramVariants = 8;
+/// Kinds of program whose sizes are followed. They hold no code.
+inline constexpr size_t kFollowedPrograms = 256;
+/// Small programs that pad an array anew, and those of one collective.
+inline constexpr size_t kRepaddingPrograms = 1024, kCollectives = 4096;
+/// Kinds of call, and of view. A model whose sizes change has some for each size.
+inline constexpr size_t kSignatures = 16384;
+/// Beyond it, the entries that were used longest ago go.
+inline constexpr int64_t kDiskCacheBytes = int64_t{4} << 30;
+
+// When the user is told.
+
+/// A silent compile or wait looks like a hang.
+inline constexpr std::chrono::seconds kLongCompile{10}, kLongWait{30};
+/// Compiles that one line causes: of the same ops at other sizes, and of anything.
+inline constexpr int kRecompilesOfSameOps = 6, kRecompilesOfAnything = 32;
+
+}  // namespace torch_tpu::policy

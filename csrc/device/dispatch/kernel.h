@@ -1,0 +1,38 @@
+// The one kernel that serves every lowered op, in each of its forms.
+#pragma once
+
+#include <memory>
+
+#include "device/dispatch/call.h"
+
+namespace torch_tpu::device {
+
+class Kernel final : public c10::OperatorKernel {
+ public:
+  enum class Form : uint8_t { Functional, InPlace, Out };
+
+  /// `op` is the form's own overload; the binding's is the one that the lowering names.
+  Kernel(std::shared_ptr<const Binding> binding, c10::OperatorHandle op, Form form);
+
+  void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) const {
+    run(*stack, 0);
+  }
+
+  /// Calls that have the same non-zero `shared` have the same first number.
+  void run(torch::jit::Stack& stack, uint64_t shared) const;
+
+  const c10::OperatorHandle& op() const { return op_; }
+  Form form() const { return form_; }
+
+ private:
+  void record(torch::jit::Stack& stack, uint64_t shared) const;
+  void prepare_output(const at::Tensor& output, const Layout& layout, Arguments arguments) const;
+
+  std::shared_ptr<const Binding> binding_;
+  c10::OperatorHandle op_;
+  Form form_;
+  bool apart_;
+};
+
+}  // namespace torch_tpu::device

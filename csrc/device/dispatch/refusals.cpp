@@ -1,0 +1,53 @@
+// The device holds only strided tensors. Whatever would make another kind says so.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "device/dispatch/registration.h"
+
+namespace torch_tpu::device {
+namespace {
+
+class Refusal final : public c10::OperatorKernel {
+ public:
+  explicit Refusal(const char* layout) : layout_(layout) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* /*stack*/) const {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "The tpu device does not support ", layout_, " tensors (in ",
+                                op.schema().name(), "). Keep them on the CPU, or use dense ones.");
+  }
+
+ private:
+  const char* layout_;
+};
+
+torch::CppFunction refusal(const char* layout) {
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Refusal>(layout));
+}
+
+}  // namespace
+
+void register_refusals(torch::Library& aten) {
+  using Key = c10::DispatchKey;
+  const auto refuse = [&](const char* layout, std::optional<Key> key,
+                          std::initializer_list<const char*> conversions) {
+    if (key) library(torch::Library::IMPL, "_", key).fallback(refusal(layout));
+    for (const char* name : conversions) aten.impl(name, refusal(layout));
+  };
+  refuse("torch.sparse_coo", Key::SparsePrivateUse1, {"_to_sparse", "_to_sparse.sparse_dim"});
+  refuse("compressed sparse (torch.sparse_csr, sparse_csc, sparse_bsr or sparse_bsc)",
+         Key::SparseCsrPrivateUse1, {});
+  refuse("torch.sparse_csr", {}, {"_to_sparse_csr"});
+  refuse("torch.sparse_csc", {}, {"_to_sparse_csc"});
+  refuse("torch.sparse_bsr", {}, {"_to_sparse_bsr"});
+  refuse("torch.sparse_bsc", {}, {"_to_sparse_bsc"});
+  refuse("nested", Key::NestedTensorPrivateUse1, {});
+  refuse("torch._mkldnn", {}, {"to_mkldnn"});
+  refuse("quantized", Key::QuantizedPrivateUse1,
+         {"quantize_per_tensor", "quantize_per_tensor.tensor_qparams",
+          "quantize_per_tensor.tensors", "quantize_per_tensor_dynamic", "quantize_per_channel",
+          "_empty_affine_quantized", "_empty_per_channel_affine_quantized",
+          "_make_per_tensor_quantized_tensor", "_make_per_channel_quantized_tensor"});
+}
+
+}  // namespace torch_tpu::device

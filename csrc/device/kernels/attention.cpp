@@ -1,0 +1,99 @@
+// Which attention the device takes whole, and the fast paths of torch.nn's transformer layers.
+#include <ATen/Context.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_transformer_encoder_layer_fwd_native.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <torch/library.h>
+
+#include "device/dispatch/registration.h"
+
+namespace torch_tpu::device {
+namespace {
+
+using at::Tensor;
+
+// The fused op has no rule for vmap, for forward mode, or for the gradient of its gradient.
+bool transformed(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kWrappers{c10::DispatchKey::FuncTorchBatched,
+                                          c10::DispatchKey::FuncTorchGradWrapper};
+  return tensor.key_set().has_any(kWrappers) || tensor._fw_grad(0).defined();
+}
+
+// What the lowering does not take goes to PyTorch's composition of matmuls and a softmax.
+int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         const std::optional<at::Tensor>& mask, double /*dropout*/, bool causal,
+                         std::optional<double> /*scale*/, bool grouped) {
+  bool whole = at::globalContext().userEnabledOverrideableSDP() && query.is_floating_point() &&
+               !(mask && transformed(*mask));
+  for (const at::Tensor* tensor : {&query, &key, &value}) {
+    whole = whole && tensor->dim() == 4 && !tensor->is_nested() && tensor->sym_numel() > 0 &&
+            tensor->sym_size(0) == query.sym_size(0) && !transformed(*tensor);
+  }
+  whole =
+      whole && key.sym_size(1) == value.sym_size(1) && key.sym_size(2) == value.sym_size(2) &&
+      key.sym_size(3) == query.sym_size(3) &&
+      (grouped ? query.sym_size(1) % key.sym_size(1) == 0 : query.sym_size(1) == key.sym_size(1)) &&
+      (!mask || (!causal && !mask->requires_grad()));
+  return static_cast<int64_t>(whole ? at::SDPBackend::overrideable : at::SDPBackend::math);
+}
+
+std::tuple<Tensor, Tensor> multi_head_attention(const Tensor& query, const Tensor& key,
+                                                const Tensor& value, int64_t width, int64_t heads,
+                                                const Tensor& in_weight, const Tensor& in_bias,
+                                                const Tensor& out_weight, const Tensor& out_bias,
+                                                const std::optional<Tensor>& mask,
+                                                bool with_weights, bool average_weights,
+                                                std::optional<int64_t> mask_type) {
+  TORCH_CHECK(query.dim() == 3 && heads > 0 && width % heads == 0,
+              "expected a 3-D query, and heads that divide its width");
+  const auto project = [&](const Tensor& x, int64_t i) {
+    const Tensor y =
+        at::linear(x, in_weight.narrow(0, i * width, width), in_bias.narrow(0, i * width, width));
+    return y.unflatten(2, {heads, width / heads}).transpose(1, 2);
+  };
+  const auto join = [&](const Tensor& y) {
+    return at::linear(y.transpose(1, 2).flatten(2), out_weight, out_bias);
+  };
+  const Tensor q = project(query, 0);
+  const Tensor k = project(key, 1);
+  const Tensor v = project(value, 2);
+  std::optional<Tensor> visible;
+  if (mask && mask->defined()) {
+    constexpr int64_t kPadding = 1;  // a mask of [batch, key]
+    visible = (mask_type == kPadding && mask->dim() == 2 ? mask->unsqueeze(1).unsqueeze(1) : *mask)
+                  .logical_not();
+  }
+  if (!with_weights) return {join(at::scaled_dot_product_attention(q, k, v, visible)), Tensor()};
+  Tensor scores = q.matmul(k.mT()).div(std::sqrt(q.size(3)));
+  if (visible)
+    scores = scores.masked_fill(visible->logical_not(), -std::numeric_limits<double>::infinity());
+  const Tensor weights = scores.softmax(-1);
+  return {join(weights.matmul(v)), average_weights ? weights.mean(1) : weights};
+}
+
+Tensor addmm_activation(const Tensor& bias, const Tensor& a, const Tensor& b,
+                        const at::Scalar& beta, const at::Scalar& alpha, bool use_gelu) {
+  const Tensor y = bias.addmm(a, b, beta, alpha);
+  return use_gelu ? at::gelu(y) : y.relu();
+}
+
+// nn.TransformerEncoder asks this before it packs a padded batch into a nested tensor, whose shapes
+// would change with every batch.
+bool may_nest(const Tensor& /*input*/, const Tensor& /*mask*/) { return false; }
+
+}  // namespace
+
+void register_attention_kernels(torch::Library& aten) {
+  aten.impl("_fused_sdp_choice", TORCH_FN(choose_attention));
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
+  aten.impl("_native_multi_head_attention", TORCH_FN(multi_head_attention));
+  aten.impl("_addmm_activation", TORCH_FN(addmm_activation));
+  aten.impl("_transformer_encoder_layer_fwd",
+            TORCH_FN(at::native::transformer_encoder_layer_forward));
+  aten.impl("_nested_tensor_from_mask_left_aligned", TORCH_FN(may_nest));
+}
+
+}  // namespace torch_tpu::device

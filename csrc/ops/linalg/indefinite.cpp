@@ -64,7 +64,7 @@ Value eliminate(Value whole, Value k, const Pivot& pivot, bool hermitian) {
   return select((rows_of(a) > last) & (columns_of(a) >= k), below, a);
 }
 
-Values factorize(Op& op, Value input, bool hermitian, bool check) {
+Values factorize_indefinite(Op& op, Value input, bool hermitian, bool check) {
   const Value lower = matrices(input);
   const Value diagonal = hermitian ? convert(real(lower), lower.dtype()) : lower;
   const Value a = select(rows_of(lower) < columns_of(lower), mirrored(transposed(lower), hermitian),
@@ -83,7 +83,7 @@ Values factorize(Op& op, Value input, bool hermitian, bool check) {
   if (check) op.check(eq(last[2], 0), Error::Kind::LinAlg, "the input matrix is singular");
   return {lower_part(last[0]), last[1], last[2]};
 }
-LOWER("linalg_ldl_factor_ex", factorize);
+LOWER("linalg_ldl_factor_ex", factorize_indefinite);
 
 Value solve(Op& op, Value factors, Value given, Value right_sides, bool hermitian) {
   const int64_t size = matrices(factors).size(-1);

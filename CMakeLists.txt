@@ -39,14 +39,18 @@ include_directories(csrc)
 include_directories(SYSTEM ${PJRT_INCLUDE_DIR})
 
 # These layers see none of torch's headers, which is what keeps the build quick.
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/pjrt/*.cpp csrc/graph/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/pjrt/*.cpp csrc/runtime/*.cpp
+  csrc/trace/*.cpp csrc/execution/*.cpp)
 add_library(core OBJECT ${core_sources})
+set(standard_headers
+  <algorithm> <cmath> <deque> <functional> <map> <optional> <span> <string> <vector>)
+target_precompile_headers(core PRIVATE ${standard_headers} <future> <unordered_map>)
 
 # These run only when a program is first seen, beside XLA's far longer compile.
-file(GLOB_RECURSE translation_sources CONFIGURE_DEPENDS csrc/hlo/*.cpp csrc/ops/*.cpp csrc/bounds/*.cpp)
+file(GLOB_RECURSE translation_sources CONFIGURE_DEPENDS csrc/hlo/*.cpp csrc/ops/*.cpp csrc/bounds/*.cpp
+  csrc/graph/*.cpp)
 add_library(translation OBJECT ${translation_sources})
-target_precompile_headers(translation PRIVATE
-  <algorithm> <cmath> <deque> <functional> <map> <optional> <span> <string> <vector>)
+target_precompile_headers(translation PRIVATE ${standard_headers})
 if(NOT sanitizer)
   target_compile_options(translation PRIVATE $<$<CONFIG:Release>:-O1>)
 endif()
@@ -71,7 +75,7 @@ add_library(for_lint OBJECT EXCLUDE_FROM_ALL ${core_sources} ${translation_sourc
 target_link_libraries(for_lint PRIVATE torch_headers Python::Module)
 set_target_properties(for_lint PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${torch_sources} PROPERTIES UNITY_GROUP torch)
-foreach(layer base pjrt graph hlo ops bounds)
+foreach(layer base pjrt hlo ops bounds graph runtime trace execution)
   file(GLOB_RECURSE layer_sources csrc/${layer}/*.cpp)
   set_source_files_properties(${layer_sources} PROPERTIES UNITY_GROUP ${layer})
 endforeach()

@@ -7,7 +7,8 @@ packages = "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])
 STRICT := $(CURDIR)/build/strict_plugin.so
 CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 # The slowest come first. Each tidy-* is a group of sources in CMakeLists.txt.
-SLOW_LINTS := tidy-torch mypy $(addprefix tidy-,ops graph strict-plugin bounds hlo pjrt base)
+SLOW_LINTS := tidy-torch mypy $(addprefix tidy-,ops execution strict-plugin trace runtime \
+  bounds graph hlo pjrt base)
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
@@ -51,7 +52,7 @@ test-full: test-strict
 
 # Installs beside the oldest and the newest supported torch, and runs the core tests on each.
 test-torch-range: build strict-plugin .venv/.dev
-	$(BIN)/python -m pytest tests/test_packaging.py $(ARGS)
+	$(BIN)/python -m pytest tests/project/test_packaging.py $(ARGS)
 
 # An environment in folder $(1) sees the packages of .venv, and holds a build with the option $(2).
 define install_instrumented

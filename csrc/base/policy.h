@@ -39,6 +39,16 @@ inline constexpr int64_t kSmallLaunchBytes = int64_t{16} << 20;
 inline constexpr size_t kMostStagedBytes = 1 << 16;
 /// A smaller storage is read whole for any view of it, which needs no program.
 inline constexpr size_t kSmallStorageBytes = 1 << 20;
+/// More arguments than this go to a TPU as one tuple, as they do from JAX.
+inline constexpr size_t kMostUntupledArguments = 2000;
+
+// Lowering.
+
+/// The values that are searched for whether a write reads its own target, before it is taken to.
+inline constexpr size_t kLongestSearch = 512;
+/// Up to this many terms, a float64 product is a sum. By libtpu's count its emulated product costs
+/// 200,000 cycles and a second's compile, however small.
+inline constexpr int64_t kMostSummedTerms = int64_t{1} << 20;
 
 // Padding.
 
@@ -77,6 +87,10 @@ inline constexpr size_t kFollowedPrograms = 256;
 inline constexpr size_t kRepaddingPrograms = 1024, kCollectives = 4096;
 /// Kinds of call, and of view. A model whose sizes change has some for each size.
 inline constexpr size_t kSignatures = 16384;
+/// The signatures of one part of a compiled graph.
+inline constexpr size_t kCapturedSignatures = 1024;
+/// Backward passes whose traces are remembered. Only those that are running matter.
+inline constexpr size_t kBackwardPasses = 256;
 /// Beyond it, the entries that were used longest ago go.
 inline constexpr int64_t kDiskCacheBytes = int64_t{4} << 30;
 
@@ -84,6 +98,8 @@ inline constexpr int64_t kDiskCacheBytes = int64_t{4} << 30;
 
 /// A silent compile or wait looks like a hang.
 inline constexpr std::chrono::seconds kLongCompile{10}, kLongWait{30};
+/// Errors that nobody has heard of. Those of threads that have ended would otherwise add up.
+inline constexpr size_t kMostFaults = 1024;
 /// Compiles that one line causes: of the same ops at other sizes, and of anything.
 inline constexpr int kRecompilesOfSameOps = 6, kRecompilesOfAnything = 32;
 

@@ -11,7 +11,7 @@
 #include <mutex>
 
 #include "base/memo.h"
-#include "graph/events.h"
+#include "runtime/events.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -65,7 +65,7 @@ uint32_t current_site() {
     const std::scoped_lock lock(mutex);
     if (const uint32_t* forward = of_node.find(key_of_node(*node))) return *forward;
   }
-  const uint32_t site = graph::watcher().current_site();
+  const uint32_t site = runtime::watcher().current_site();
   const std::scoped_lock lock(mutex);
   if (of_node.find(node_being_made()) == nullptr) of_node.insert(node_being_made(), site);
   return site;
@@ -73,13 +73,13 @@ uint32_t current_site() {
 
 }  // namespace
 
-graph::Origin current_origin() {
+trace::Origin current_origin() {
   const int64_t task = torch::autograd::get_current_graph_task_id();
   if (task >= 0) keep_python_objects(task);
   return {
       .backward_task = task,
       .recomputed = task >= 0 && c10::GradMode::is_enabled(),
-      .site = graph::watcher().wants_sites.load(std::memory_order_relaxed) ? current_site() : 0};
+      .site = runtime::watcher().wants_sites.load(std::memory_order_relaxed) ? current_site() : 0};
 }
 
 PyObject* object_in_context(const std::string& key) {

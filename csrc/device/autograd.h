@@ -7,13 +7,13 @@
 #include <optional>
 #include <string>
 
-#include "graph/node.h"
 #include "hlo/ops.h"
+#include "trace/node.h"
 
 namespace torch_tpu::device {
 
 /// That of an op called now, before its operands are known.
-graph::Origin current_origin();
+trace::Origin current_origin();
 
 /// One of PyTorch's thread-local objects, which autograd hands on to its threads, or null.
 PyObject* object_in_context(const std::string& key);

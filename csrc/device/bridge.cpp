@@ -7,7 +7,7 @@
 #include <array>
 
 #include "device/memory.h"
-#include "graph/undone_steps.h"
+#include "runtime/undone_steps.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -73,9 +73,9 @@ ops::Number host_number(const at::Tensor& tensor) {
   return to_number(tensor.item());
 }
 
-graph::Storage& storage_of(const c10::Storage& storage) { return contents(storage.data_ptr()); }
+trace::Storage& storage_of(const c10::Storage& storage) { return contents(storage.data_ptr()); }
 
-graph::View view_of(const at::Tensor& tensor) {
+trace::View view_of(const at::Tensor& tensor) {
   return {.storage = &storage_of(tensor.storage()),
           .dtype = to_dtype(tensor.scalar_type()),
           .sizes = {tensor.sizes().data(), tensor.sizes().size()},
@@ -89,8 +89,8 @@ bool is_parameter(const at::Tensor& tensor) {
   return tensor.requires_grad() && (tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf());
 }
 
-graph::View operand_view(const at::Tensor& tensor, graph::Origin& origin) {
-  graph::View view = view_of(tensor);
+trace::View operand_view(const at::Tensor& tensor, trace::Origin& origin) {
+  trace::View view = view_of(tensor);
   if (c10::GradMode::is_enabled() && tensor.requires_grad()) {
     origin.taped = true;
     view.parameter = is_parameter(tensor);
@@ -120,7 +120,7 @@ void set_bounds_thrower(void (*thrower)(const std::string&)) { throw_bounds = th
 void set_undo_listener(void (*listener)()) { undo_listener = listener; }
 
 void raise(const Error& error) {
-  if (graph::any_undone()) undo_listener();
+  if (runtime::any_undone()) undo_listener();
   if (error.kind() == Error::Kind::Bounds) throw_bounds(error.what());
   switch (error.kind()) {
     case Error::Kind::LinAlg:

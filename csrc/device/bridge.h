@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "graph/view.h"
+#include "trace/view.h"
 
 namespace torch_tpu::device {
 
@@ -18,13 +18,13 @@ ops::Number to_number(const at::Scalar& scalar);
 /// The value of a CPU tensor with no axes.
 ops::Number host_number(const at::Tensor& tensor);
 
-graph::Storage& storage_of(const c10::Storage& storage);
+trace::Storage& storage_of(const c10::Storage& storage);
 /// Valid while `tensor` keeps its sizes and its storage.
-graph::View view_of(const at::Tensor& tensor);
+trace::View view_of(const at::Tensor& tensor);
 /// Whether it is a leaf that requires a gradient, or a view of one.
 bool is_parameter(const at::Tensor& tensor);
 /// The view for an op's operand, which also tells `origin` whether autograd is recording.
-graph::View operand_view(const at::Tensor& tensor, graph::Origin& origin);
+trace::View operand_view(const at::Tensor& tensor, trace::Origin& origin);
 
 /// The sizes, strides and dtype of a tensor that fills a storage of its own.
 struct Layout {

@@ -10,7 +10,7 @@
 #include "device/guard.h"
 #include "device/memory.h"
 #include "device/pinned_memory.h"
-#include "graph/runtime.h"
+#include "runtime/runtime.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -24,7 +24,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return device_count() > 0; }
   bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override {
-    return graph::Runtime::started();
+    return runtime::Runtime::started();
   }
 
   c10::DeviceIndex deviceCount() const override { return device_count(); }

@@ -7,8 +7,8 @@
 #include <mutex>
 
 #include "device/bridge.h"
-#include "graph/capture.h"
-#include "graph/simulation.h"
+#include "trace/capture.h"
+#include "trace/snapshot.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -92,23 +92,23 @@ uint64_t next_key(const std::optional<at::Generator>& generator, c10::DeviceInde
   TORCH_CHECK(chosen.device().type() == kDeviceType,
               "Expected a 'tpu' device type for generator but found '", chosen.device().type(),
               "'");
-  if (graph::Simulation* simulation = graph::Simulation::current()) {
-    const graph::Lock lock = graph::lock_graph();
-    simulation->on_end([kept = chosen, offset = chosen.get_offset()] {
+  if (trace::Snapshot* snapshot = trace::Snapshot::current()) {
+    const runtime::Lock lock = runtime::global_lock();
+    snapshot->on_restore([kept = chosen, offset = chosen.get_offset()] {
       kept.unsafeGetGeneratorImpl()->set_offset(offset);
     });
   }
   return chosen.get<Generator>()->next_key();
 }
 
-std::array<graph::Scalar, 2> draw_key(const std::optional<at::Generator>& generator,
+std::array<trace::Scalar, 2> draw_key(const std::optional<at::Generator>& generator,
                                       c10::DeviceIndex device) {
   if (generator && generator->defined())
-    graph::Capture::forbid("draws from a generator of its own");
-  if (graph::Capture* capture = graph::Capture::current()) return capture->draw();
+    trace::Capture::forbid("draws from a generator of its own");
+  if (trace::Capture* capture = trace::Capture::current()) return capture->draw();
   const uint64_t key = next_key(generator, device);
   const auto word = [](uint64_t bits) {
-    return graph::Scalar{ops::Number::of(static_cast<int64_t>(bits))};
+    return trace::Scalar{ops::Number::of(static_cast<int64_t>(bits))};
   };
   return {word(key & 0xffffffff), word(key >> 32)};
 }

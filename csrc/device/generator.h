@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "graph/node.h"
+#include "trace/node.h"
 
 namespace torch_tpu::device {
 
@@ -15,7 +15,7 @@ at::Generator new_generator(c10::DeviceIndex device);
 /// The key for one op's random numbers. It advances `generator`, or else the device's default one.
 uint64_t next_key(const std::optional<at::Generator>& generator, c10::DeviceIndex device);
 /// The same as two scalars. In a capture they are left for each call to supply.
-std::array<graph::Scalar, 2> draw_key(const std::optional<at::Generator>& generator,
+std::array<trace::Scalar, 2> draw_key(const std::optional<at::Generator>& generator,
                                       c10::DeviceIndex device);
 
 }  // namespace torch_tpu::device

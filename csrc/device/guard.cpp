@@ -5,8 +5,8 @@
 
 #include "device/bridge.h"
 #include "device/context.h"
-#include "graph/marker.h"
-#include "graph/recorder.h"
+#include "execution/marker.h"
+#include "execution/synchronization.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -18,9 +18,11 @@ c10::Stream stream_on(c10::Device device, c10::StreamId id) {
 }
 
 // An event may be recorded again by one thread while another waits for it.
-using Event = std::atomic<std::shared_ptr<graph::Marker>>;
+using Event = std::atomic<std::shared_ptr<execution::Marker>>;
 
-std::shared_ptr<graph::Marker> marker(void* event) { return static_cast<Event*>(event)->load(); }
+std::shared_ptr<execution::Marker> marker(void* event) {
+  return static_cast<Event*>(event)->load();
+}
 
 // Every value is computed from those that it was recorded after, on whichever stream. So a stream
 // is only a name, and no stream needs to wait for another.
@@ -39,7 +41,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return previous;
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {
-    translated([&] { graph::synchronize(index_of(c10::Device(kDeviceType, device))); });
+    translated([&] { execution::synchronize(index_of(c10::Device(kDeviceType, device))); });
   }
 
   c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
@@ -68,7 +70,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return previous;
   }
   bool queryStream(const c10::Stream& stream) const override {
-    return translated([&] { return graph::Marker(index_of(stream.device()), false).reached(); });
+    return translated(
+        [&] { return execution::Marker(index_of(stream.device()), false).reached(); });
   }
   void synchronizeStream(const c10::Stream& stream) const override {
     synchronizeDevice(stream.device_index());
@@ -77,8 +80,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*device*/,
               c10::EventFlag flag) const override {
     auto point = translated([&] {
-      return std::make_shared<graph::Marker>(index_of(stream.device()),
-                                             flag == c10::EventFlag::BACKEND_DEFAULT);
+      return std::make_shared<execution::Marker>(index_of(stream.device()),
+                                                 flag == c10::EventFlag::BACKEND_DEFAULT);
     });
     if (*event == nullptr) *event = std::make_unique<Event>().release();
     static_cast<Event*>(*event)->store(std::move(point));

@@ -7,8 +7,8 @@
 
 #include "device/bridge.h"
 #include "device/context.h"
-#include "graph/recorder.h"
-#include "graph/runtime.h"
+#include "execution/synchronization.h"
+#include "runtime/runtime.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -52,15 +52,15 @@ Usage& usage(int device) {
   return devices.at(device);
 }
 
-graph::Device& device_at(c10::DeviceIndex index) {
-  return translated([&]() -> graph::Device& { return graph::Runtime::get().device(index); });
+runtime::Device& device_at(c10::DeviceIndex index) {
+  return translated([&]() -> runtime::Device& { return runtime::Runtime::get().device(index); });
 }
 
 int64_t reserved_bytes(c10::DeviceIndex index) {
   PJRT_Device* handle = device_at(index).handle;
-  return std::max(
-      usage(index).bytes.current() + graph::pinned_bytes(index) + graph::stats().program_bytes,
-      graph::Runtime::get().client().memory(handle).in_use);
+  return std::max(usage(index).bytes.current() + execution::pinned_bytes(index) +
+                      runtime::stats().program_bytes,
+                  runtime::Runtime::get().client().memory(handle).in_use);
 }
 
 // Libraries compare data pointers to find shared tensors, so each storage has a range of its own.
@@ -78,7 +78,7 @@ void* new_address(size_t bytes) {
 }
 
 void release(void* context) {
-  const std::unique_ptr<graph::Storage> storage(static_cast<graph::Storage*>(context));
+  const std::unique_ptr<trace::Storage> storage(static_cast<trace::Storage*>(context));
   usage(storage->device()).bytes.remove(storage->bytes());
   usage(storage->device()).storages.remove(1);
 }
@@ -91,7 +91,7 @@ class Allocator final : public c10::DeviceAllocator {
     TORCH_CHECK_NOT_IMPLEMENTED(false, "tpu memory cannot be copied through data pointers");
   }
 
-  bool initialized() override { return graph::Runtime::started(); }
+  bool initialized() override { return runtime::Runtime::started(); }
   // PJRT pools the memory, and orders its reuse after the work that needs it.
   void emptyCache(c10::MempoolId_t /*pool*/) override {}
   void recordStream(const c10::DataPtr& /*pointer*/, c10::Stream /*stream*/) override {}
@@ -101,7 +101,7 @@ class Allocator final : public c10::DeviceAllocator {
     Usage& used = usage(device);
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocation[0] = stats.active[0] = used.storages.stat();
-    const int64_t pinned = graph::pinned_bytes(device);
+    const int64_t pinned = execution::pinned_bytes(device);
     used.bytes.note_peak(used.bytes.current() + pinned);
     auto bytes = used.bytes.stat();
     bytes.current += pinned;
@@ -140,23 +140,23 @@ c10::Allocator& allocator() {
 
 c10::DataPtr reserve(c10::DeviceIndex device, size_t bytes) {
   device_at(device);
-  auto storage = std::make_unique<graph::Storage>(device, bytes);
+  auto storage = std::make_unique<trace::Storage>(device, bytes);
   usage(device).bytes.add(storage->bytes());
   usage(device).storages.add(1);
   return {new_address(bytes), storage.release(), &release, {kDeviceType, device}};
 }
 
-graph::Storage& contents(const c10::DataPtr& pointer) {
-  auto* storage = pointer.cast_context<graph::Storage>(&release);
+trace::Storage& contents(const c10::DataPtr& pointer) {
+  auto* storage = pointer.cast_context<trace::Storage>(&release);
   TORCH_CHECK(storage != nullptr, "This tensor's memory was not allocated by the tpu device");
   return *storage;
 }
 
 void resize(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-  graph::Storage& stored = storage_of(storage);
+  trace::Storage& stored = storage_of(storage);
   translated([&] {
-    const graph::Lock lock = graph::lock_graph();
+    const runtime::Lock lock = runtime::global_lock();
     usage(stored.device()).bytes.remove(stored.bytes());
     stored.resize(static_cast<int64_t>(bytes));
     usage(stored.device()).bytes.add(stored.bytes());

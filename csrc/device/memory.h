@@ -4,13 +4,13 @@
 #include <c10/core/Allocator.h>
 #include <c10/core/Storage.h>
 
-#include "graph/storage.h"
+#include "trace/storage.h"
 
 namespace torch_tpu::device {
 
 c10::Allocator& allocator();
 c10::DataPtr reserve(c10::DeviceIndex device, size_t bytes);
-graph::Storage& contents(const c10::DataPtr& pointer);
+trace::Storage& contents(const c10::DataPtr& pointer);
 
 /// Keeps the bytes that both sizes have.
 void resize(const c10::Storage& storage, size_t bytes);

@@ -7,7 +7,7 @@
 #include "device/autograd.h"
 #include "device/bridge.h"
 #include "distributed/work.h"
-#include "graph/recorder.h"
+#include "execution/synchronization.h"
 
 namespace torch_tpu::distributed {
 namespace {
@@ -61,7 +61,7 @@ void check_alike(const Tensor& a, const Tensor& b) {
 WorkPointer differing_by_rank(const Tensor& x, const std::function<WorkPointer()>& exchange) {
   if (!device::on_device(x) || !device::in_spmd_region()) return exchange();
   const auto launch = [&] {
-    device::translated([&] { graph::launch_pending(x.device().index()); });
+    device::translated([&] { execution::launch_pending(x.device().index()); });
   };
   launch();
   const auto resume = c10::make_scope_exit([] { device::suspend_spmd_region(false); });

@@ -4,9 +4,9 @@
 #include "device/bridge.h"
 #include "distributed/channel.h"
 #include "distributed/transport.h"
-#include "graph/recorder.h"
-#include "graph/runtime.h"
-#include "graph/simulation.h"
+#include "execution/dry_run.h"
+#include "execution/recorder.h"
+#include "runtime/runtime.h"
 
 namespace torch_tpu::distributed {
 namespace {
@@ -41,9 +41,9 @@ class DeviceTransport : public Transport {
     const std::array operands{device::view_of(x)};
     const std::array results{device::view_of(result)};
     if (device::in_spmd_region()) {
-      graph::record(operation, operands, {}, results, device::current_origin());
+      execution::record(operation, operands, {}, results, device::current_origin());
     } else {
-      graph::run_alone(operation, operands[0], results[0], device::current_origin());
+      execution::run_alone(operation, operands[0], results[0], device::current_origin());
     }
     return result;
   }
@@ -58,7 +58,7 @@ class DeviceTransport : public Transport {
     auto& known = operations_[Digest().add(collective.describe(type))];
     if (!known) {
       auto operation = std::make_shared<ops::Operation>(collective.on(type, peers_));
-      operation->complete(graph::Runtime::get().target());
+      operation->complete(runtime::Runtime::get().target());
       known = std::move(operation);
     }
     return known;
@@ -77,8 +77,7 @@ class StandIn final : public DeviceTransport {
   at::Tensor run(const ops::Collective& collective, const at::Tensor& x) override {
     using Kind = ops::Collective::Kind;
     using Reduction = ops::Collective::Reduction;
-    if (graph::Simulation::current() != nullptr && device::on_device(x))
-      return DeviceTransport::run(collective, x);
+    if (execution::in_dry_run() && device::on_device(x)) return DeviceTransport::run(collective, x);
     const bool splits = collective.kind == Kind::ReduceScatter || collective.kind == Kind::AllToAll;
     const at::Tensor part = splits ? x.chunk(size())[rank_] : x;
     if (collective.kind == Kind::AllGather || collective.kind == Kind::AllToAll) {

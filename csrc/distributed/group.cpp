@@ -2,7 +2,7 @@
 
 #include "device/bridge.h"
 #include "device/context.h"
-#include "graph/recorder.h"
+#include "execution/synchronization.h"
 
 namespace torch_tpu::distributed {
 namespace {
@@ -51,7 +51,7 @@ Channel& Group::channel() const {
 }
 
 void Group::barrier() const {
-  device::translated([] { graph::synchronize(device::current_device()); });
+  device::translated([] { execution::synchronize(device::current_device()); });
   if (channel_) channel_->meet("a barrier");
 }
 

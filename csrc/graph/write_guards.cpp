@@ -1,26 +1,22 @@
 #include "graph/write_guards.h"
 
-#include "graph/undo.h"
 #include "ops/overwrite.h"
 
 namespace torch_tpu::graph {
 
 using hlo::Value;
 
-WriteGuards::WriteGuards(const Cut& cut, ops::Translation& translation, const hlo::Values& inputs)
-    : cut_(cut), translation_(translation), inputs_(inputs) {
-  if (cut.checked_writes.empty()) return;
-  in_step_ = step_nodes(cut);
+WriteGuards::WriteGuards(const Graph& graph, ops::Translation& translation, Values& values)
+    : graph_(graph),
+      translation_(translation),
+      values_(values),
+      passed_{hlo::Values(graph.inputs.size()), hlo::Values(graph.types.size())} {
   size_t check_end = 0;
-  for (size_t i = 0; i < cut.nodes.size(); ++i) {
-    const Node& node = *cut.nodes[i];
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    const Node& node = graph.nodes[i];
     if (node.operation->has_checks) check_end = i + 1;
     if (node.taped || node.backward) step_check_end_ = check_end;
   }
-}
-
-Value WriteGuards::value_at(uint32_t slot, const hlo::Values& values) const {
-  return ((slot & Cut::kInput) != 0 ? inputs_ : values)[slot & ~Cut::kInput];
 }
 
 Value WriteGuards::both(Value a, Value b) {
@@ -33,12 +29,23 @@ Value WriteGuards::both(Value a, Value b) {
   return result;
 }
 
-void WriteGuards::after_node(size_t index, hlo::Values& values) {
-  if (cut_.checked_writes.empty()) return;
-  Value passed;
-  for (const Array* operand : cut_.nodes[index]->operands) {
-    if ((operand->slot & Cut::kInput) == 0) passed = both(passed, passed_[operand->slot]);
+void WriteGuards::forward(const Node& node) {
+  for (size_t i = 0; i < node.results.size(); ++i) {
+    passed_[node.results[i]] = passed_[node.operands[i]];
+    if (const auto earlier = early_.find(node.operands[i]); earlier != early_.end())
+      early_[node.results[i]] = earlier->second;
   }
+}
+
+void WriteGuards::after_node(size_t index) {
+  if (graph_.checked_writes.empty()) return;
+  const Node& node = graph_.nodes[index];
+  if (node.forwards) {
+    forward(node);
+    return;
+  }
+  Value passed;
+  for (Slot operand : node.operands) passed = both(passed, passed_[operand]);
   for (; next_check_ < translation_.checks().size(); ++next_check_) {
     const Value check = translation_.checks()[next_check_];
     if (index < step_check_end_) {
@@ -48,24 +55,24 @@ void WriteGuards::after_node(size_t index, hlo::Values& values) {
     }
     passed = both(passed, check);
   }
-  const bool waits = in_step_[index] && index + 1 < step_check_end_;
-  if (in_step_[index] && !waits) passed = both(passed, step_passed_);
-  passed_.resize(values.size(), passed);
+  const bool waits = node.in_step && index + 1 < step_check_end_;
+  if (node.in_step && !waits) passed = both(passed, step_passed_);
 
-  const auto& writes = cut_.checked_writes;
-  for (; next_write_ < writes.size() && writes[next_write_].node == index; ++next_write_) {
-    const Cut::Write& write = writes[next_write_];
-    const Value before = value_at(write.before, values);
-    if (const auto earlier = early_.find(write.before);
+  const std::vector<Write>& writes = graph_.checked_writes;
+  for (Slot result : node.results) {
+    passed_[result] = passed;
+    if (next_write_ == writes.size() || writes[next_write_].value != result) continue;
+    const Slot before = writes[next_write_++].before;
+    if (const auto earlier = early_.find(before);
         waits || (earlier != early_.end() && index < step_check_end_)) {
-      early_[write.value] = earlier == early_.end() ? before : earlier->second;
+      early_[result] = earlier == early_.end() ? values_[before] : earlier->second;
     } else if (passed) {
-      values[write.value] = ops::written_if(passed, values[write.value], before);
+      values_[result] = ops::written_if(passed, values_[result], values_[before]);
     }
   }
   if (index + 1 != step_check_end_ || !step_passed_) return;
   for (const auto& [value, before] : early_)
-    values[value] = ops::written_if(step_passed_, values[value], before);
+    values_[value] = ops::written_if(step_passed_, values_[value], before);
 }
 
 }  // namespace torch_tpu::graph

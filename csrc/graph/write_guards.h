@@ -7,38 +7,36 @@
 #include <map>
 #include <unordered_set>
 
-#include "graph/cut.h"
-#include "ops/translation.h"
+#include "graph/lowering.h"
 
 namespace torch_tpu::graph {
 
 class WriteGuards {
  public:
-  WriteGuards(const Cut& cut, ops::Translation& translation, const hlo::Values& inputs);
+  WriteGuards(const Graph& graph, ops::Translation& translation, Values& values);
 
-  /// Call it when node `index` has been lowered, and has added its results to `values`.
-  void after_node(size_t index, hlo::Values& values);
+  /// Call it when node `index` has been lowered. It may replace the values so far.
+  void after_node(size_t index);
 
   /// How many of the program's first checks are the step's.
   size_t step_checks() const { return step_checks_; }
 
  private:
-  hlo::Value value_at(uint32_t slot, const hlo::Values& values) const;
+  void forward(const Node& node);
   hlo::Value both(hlo::Value a, hlo::Value b);
 
-  const Cut& cut_;
+  const Graph& graph_;
   ops::Translation& translation_;
-  const hlo::Values& inputs_;
-  std::vector<bool> in_step_;
+  Values& values_;
   size_t step_check_end_ = 0;  // one more than the index of the step's last node with a check
   size_t step_checks_ = 0;
 
   size_t next_check_ = 0, next_write_ = 0;
-  hlo::Values passed_;  // for each value, the checks behind it; absent if there are none
+  Values passed_;  // for each value, the checks behind it; absent if there are none
   hlo::Value step_passed_;
   std::unordered_set<uint32_t> implied_;  // the conditions that hold if `step_passed_` does
   /// The values that were written before the step's last check, and what they replaced.
-  std::map<uint32_t, hlo::Value> early_;
+  std::map<Slot, hlo::Value> early_;
 };
 
 }  // namespace torch_tpu::graph

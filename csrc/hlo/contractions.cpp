@@ -22,28 +22,9 @@ std::string layout_text(const Dims& positions, char first, char second) {
   return text + ']';
 }
 
-// A TPU's emulated float64 product costs 200,000 cycles and a second's compile, however small.
-constexpr int64_t kMostSummedTerms = int64_t{1} << 20;
-
-Value summed_products(Value lhs, Value rhs, const DotAxes& axes, const Dims& result) {
-  const Dims all = concat(result, take(lhs.dims(), axes.lhs_contracting));
-  const Dims summed = range(std::ssize(result), std::ssize(all));
-  int64_t next = std::ssize(axes.lhs_batching);
-  const auto spread = [&](Value x, const Dims& batching, const Dims& contracting) {
-    const Dims free = other_axes(x.rank(), concat(batching, contracting));
-    const Dims places = concat(range(std::ssize(batching)), range(next, next + std::ssize(free)));
-    next += std::ssize(free);
-    return broadcast_in_dim(transpose(x, concat(concat(batching, free), contracting)), all,
-                            concat(places, summed));
-  };
-  const Value left = spread(lhs, axes.lhs_batching, axes.lhs_contracting);
-  const Value terms = left * spread(rhs, axes.rhs_batching, axes.rhs_contracting);
-  return summed.empty() ? terms : reduce(terms, 0, summed, [](Value a, Value b) { return a + b; });
-}
-
 }  // namespace
 
-Value dot_general(Value lhs, Value rhs, const DotAxes& axes, Precision precision, DType result) {
+Dims dot_dims(Value lhs, Value rhs, const DotAxes& axes) {
   check_same_dtype("dot_general", lhs, rhs);
   const Dims lhs_used = concat(axes.lhs_batching, axes.lhs_contracting);
   const Dims rhs_used = concat(axes.rhs_batching, axes.rhs_contracting);
@@ -52,14 +33,13 @@ Value dot_general(Value lhs, Value rhs, const DotAxes& axes, Precision precision
   require(axes.lhs_batching.size() == axes.rhs_batching.size() &&
               take(lhs.dims(), lhs_used) == take(rhs.dims(), rhs_used),
           "shapes ", lhs.dims(), " and ", rhs.dims(), " cannot be multiplied");
-  const Type type{
-      result, concat(take(lhs.dims(), concat(axes.lhs_batching, other_axes(lhs.rank(), lhs_used))),
-                     take(rhs.dims(), other_axes(rhs.rank(), rhs_used)))};
+  return concat(take(lhs.dims(), concat(axes.lhs_batching, other_axes(lhs.rank(), lhs_used))),
+                take(rhs.dims(), other_axes(rhs.rank(), rhs_used)));
+}
+
+Value dot_general(Value lhs, Value rhs, const DotAxes& axes, Precision precision, DType result) {
+  const Type type{result, dot_dims(lhs, rhs, axes)};
   if (lhs.numel() == 0 || rhs.numel() == 0) return full(lhs.builder(), type, 0);
-  if (real_type(lhs.dtype()) == DType::F64 && result == lhs.dtype() &&
-      type.numel() * product(take(lhs.dims(), axes.lhs_contracting)) <= kMostSummedTerms) {
-    return summed_products(lhs, rhs, axes, type.dims);
-  }
   return lhs.builder().emit(
       {.op = "stablehlo.dot_general",
        .operands = {lhs, rhs},

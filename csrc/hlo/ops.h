@@ -168,6 +168,8 @@ struct DotAxes {
 };
 
 /// The result's axes are the batch axes, then the other axes of `lhs`, then those of `rhs`.
+/// The shape of a dot_general's result. It throws if there can be none.
+Dims dot_dims(Value lhs, Value rhs, const DotAxes& axes);
 Value dot_general(Value lhs, Value rhs, const DotAxes& axes, Precision precision, DType result);
 
 /// Each layout lists the positions of: batch (for the kernel, output feature), feature (input

@@ -51,7 +51,7 @@ void Operation::complete(const Target& target) {
       unsized.add(static_cast<uint64_t>(type.dtype)).add(type.rank());
     }
   }
-  form = unsized.high;
+  shapeless_hash = unsized.high;
 }
 
 }  // namespace torch_tpu::ops

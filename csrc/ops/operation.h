@@ -54,7 +54,7 @@ struct Operation {
   std::vector<hlo::Type> expected;
 
   std::shared_ptr<Peers> peers;  // of a collective
-  bool is_captured = false;      // a compiled graph, or a piece of one
+  bool is_captured = false;      // it stands for a captured graph
   size_t weight = 1;             // how many ops it stands for
 
   // The rest is filled by `complete`.
@@ -68,7 +68,7 @@ struct Operation {
   bool has_checks = false;
   Digest digest;
   /// The same, less all that may follow from sizes.
-  uint64_t form = 0;
+  uint64_t shapeless_hash = 0;
 
   /// Lowers it once on a scratch builder, which throws Error for arguments that it cannot take.
   void complete(const Target& target);

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/policy.h"
 #include "hlo/ops.h"
 
 namespace torch_tpu::ops {
@@ -18,13 +19,13 @@ bool is_one_number(Value x) {
 // Whether `update` may come, by ops that can be fused, from a buffer that could be `x`'s. XLA
 // merges equal values, so any of that size could. A long search gives up with yes.
 bool may_read(Value update, Value x) {
-  constexpr size_t kLongestSearch = 512;
   std::set<uint32_t> seen;
   for (hlo::Values left{update}; !left.empty();) {
     const Value value = left.back();
     left.pop_back();
     if (is_one_number(value) || !seen.insert(value.id()).second) continue;
-    if (seen.size() > kLongestSearch || (value.numel() == x.numel() && value.dtype() == x.dtype()))
+    if (seen.size() > policy::kLongestSearch ||
+        (value.numel() == x.numel() && value.dtype() == x.dtype()))
       return true;
     const Instruction* maker = value.builder().maker(value);
     if (maker != nullptr && maker->op != "stablehlo.dot_general" &&

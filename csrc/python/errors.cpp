@@ -9,7 +9,7 @@
 
 #include "base/interruption.h"
 #include "device/bridge.h"
-#include "graph/trace.h"
+#include "trace/trace.h"
 
 namespace py = pybind11;
 
@@ -55,10 +55,10 @@ bool failed_to_launch(const at::Tensor& tensor) {
       tensor.key_set().has(c10::DispatchKey::Python)) {
     return false;
   }
-  const graph::Storage& storage = device::storage_of(tensor.storage());
-  const graph::Lock lock = graph::lock_graph();
+  const trace::Storage& storage = device::storage_of(tensor.storage());
+  const runtime::Lock lock = runtime::global_lock();
   return storage.pending() &&
-         storage.value()->producer->trace->kind() == graph::Trace::Kind::Failed;
+         storage.value()->producer->trace->kind() == trace::Trace::Kind::Failed;
 }
 
 // Python ignores an exception in an atexit function. This runs when all of Python has ended.

@@ -5,27 +5,24 @@
 #include <tuple>
 
 #include "base/interruption.h"
-#include "graph/recorder.h"
-#include "graph/runtime.h"
-#include "graph/simulation.h"
+#include "execution/dry_run.h"
+#include "execution/synchronization.h"
+#include "runtime/runtime.h"
 
 namespace py = pybind11;
 
 namespace torch_tpu {
 namespace {
 
-using graph::Simulation;
-
 // Each launch as (text, argument count, replicas, other resident bytes), and the types of the
 // placeholders.
-auto end_simulated_step() {
-  for (int device = 0; device < graph::Runtime::get().device_count(); ++device)
-    graph::end_step(device);
-  const graph::Lock lock = graph::lock_graph();
-  const Simulation::Log log = Simulation::current()->take_log();
+auto end_dry_step() {
+  for (int device = 0; device < runtime::Runtime::get().device_count(); ++device)
+    execution::end_step(device);
+  const execution::DryRunLog log = execution::take_dry_run_log();
   std::vector<std::tuple<std::string, size_t, hlo::Dims, int64_t>> launches;
   for (const auto& [program, other_bytes] : log.launches) {
-    const graph::Source& source = program->code->source;
+    const runtime::Source& source = program->code->source;
     launches.emplace_back(source.text, source.arguments, source.replicas, other_bytes);
   }
   std::vector<std::string> placeholders;
@@ -41,7 +38,7 @@ py::tuple compile_for(const std::string& libtpu, const std::string& topology,
     auto job = in_background([=] {
       return pjrt::Topology(pjrt::Plugin::load(libtpu), topology)
           .compile(text,
-                   graph::tpu_compile_options({.arguments = arguments, .replicas = replicas}));
+                   runtime::tpu_compile_options({.arguments = arguments, .replicas = replicas}));
     });
     wait_interruptibly(job);
     executable = job.get();
@@ -55,20 +52,11 @@ py::tuple compile_for(const std::string& libtpu, const std::string& topology,
 void bind_estimates(py::module_& m) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   m.def(
-      "begin_simulation",
-      [](const std::string& topology) {
-        const graph::Lock lock = graph::lock_graph();
-        Simulation::begin(ops::tpu_target(topology));
-      },
+      "begin_dry_run",
+      [](const std::string& topology) { execution::begin_dry_run(ops::tpu_target(topology)); },
       without_gil);
-  m.def(
-      "end_simulation",
-      [] {
-        const graph::Lock lock = graph::lock_graph();
-        Simulation::end();
-      },
-      without_gil);
-  m.def("end_simulated_step", &end_simulated_step, without_gil);
+  m.def("end_dry_run", &execution::end_dry_run, without_gil);
+  m.def("end_dry_step", &end_dry_step, without_gil);
   m.def("compile_for", &compile_for);
 }
 

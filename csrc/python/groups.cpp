@@ -6,9 +6,9 @@
 
 #include "device/autograd.h"
 #include "distributed/backend.h"
-#include "graph/buckets.h"
-#include "graph/recorder.h"
-#include "graph/runtime.h"
+#include "execution/buckets.h"
+#include "execution/synchronization.h"
+#include "runtime/runtime.h"
 
 namespace py = pybind11;
 
@@ -19,13 +19,13 @@ void bind_groups(py::module_& m) {
   m.attr("SPMD_KEY") = device::kSpmdKey;
   m.def("set_spmd_object", [](py::handle object) { device::set_spmd_object(object.ptr()); });
   m.def("device_id", [](int index) {
-    graph::Runtime& runtime = graph::Runtime::get();
+    runtime::Runtime& runtime = runtime::Runtime::get();
     return runtime.client().device_id(runtime.device(index).handle);
   });
-  m.def("launch_pending", &graph::launch_pending, py::call_guard<py::gil_scoped_release>());
+  m.def("launch_pending", &execution::launch_pending, py::call_guard<py::gil_scoped_release>());
   m.def("make_backend", [](c10::intrusive_ptr<c10d::Backend> gloo, std::string name,
                            std::optional<hlo::Dims> devices, std::chrono::milliseconds timeout) {
-    graph::has_process_group() = true;
+    execution::has_process_group() = true;
     const int rank = gloo->getRank();
     const int size = gloo->getSize();
     const auto channel = std::make_shared<Channel>(std::move(gloo), std::move(name), timeout);

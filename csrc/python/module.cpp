@@ -13,25 +13,27 @@
 #include "device/dispatch/fallback.h"
 #include "device/dispatch/registration.h"
 #include "device/generator.h"
-#include "graph/preparation.h"
-#include "graph/recorder.h"
-#include "graph/runtime.h"
+#include "execution/device_executor.h"
+#include "execution/recorder.h"
+#include "execution/synchronization.h"
+#include "python/captures.h"
 #include "python/errors.h"
 #include "python/estimates.h"
+#include "python/graphs.h"
 #include "python/groups.h"
-#include "python/subgraphs.h"
 #include "python/watching.h"
+#include "runtime/runtime.h"
 
 namespace py = pybind11;
 
 namespace torch_tpu {
 namespace {
 
-using graph::Runtime;
+using runtime::Runtime;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 py::dict stats() {
-  const graph::Stats& counters = graph::stats();
+  const runtime::Stats& counters = runtime::stats();
   py::dict values;
   values["compiles"] = counters.compiles.load();
   values["compile_seconds"] = static_cast<double>(counters.compile_nanoseconds) / 1e9;
@@ -50,7 +52,7 @@ py::dict stats() {
 }
 
 void reset_stats() {
-  graph::Stats& counters = graph::stats();
+  runtime::Stats& counters = runtime::stats();
   for (auto* counter :
        {&counters.compiles, &counters.compile_nanoseconds, &counters.disk_cache_hits,
         &counters.launches, &counters.host_syncs, &counters.donated_buffers,
@@ -61,7 +63,7 @@ void reset_stats() {
 }
 
 void bind_runtime(py::module_& m) {
-  using graph::Settings;
+  using runtime::Settings;
   py::class_<Settings>(m, "Settings")
       .def(py::init())
       .def_readwrite("plugin", &Settings::plugin)
@@ -94,19 +96,19 @@ void bind_runtime(py::module_& m) {
     return Runtime::get().client().device_kind(Runtime::get().device(index).handle);
   });
   m.def("device_memory", [](int index) { return Runtime::get().device(index).memory_bytes; });
-  m.def("synchronize", &graph::synchronize, WithoutGil());
-  m.def("finish", &graph::finish, WithoutGil());
-  m.def("begin_optimizer_step", &graph::begin_optimizer_step, WithoutGil());
-  m.def("end_optimizer_step", &graph::end_optimizer_step, WithoutGil());
-  m.def("take_undone_steps", &graph::take_undone);
-  m.def("forget_sizes", &graph::forget_sizes, WithoutGil());
-  m.def("forget_programs", &graph::forget_programs, WithoutGil());
+  m.def("synchronize", &execution::synchronize, WithoutGil());
+  m.def("finish", &execution::finish, WithoutGil());
+  m.def("begin_optimizer_step", &execution::begin_optimizer_step, WithoutGil());
+  m.def("end_optimizer_step", &execution::end_optimizer_step, WithoutGil());
+  m.def("take_undone_steps", &runtime::take_undone);
+  m.def("forget_sizes", &execution::forget_sizes, WithoutGil());
+  m.def("forget_programs", &execution::forget_programs, WithoutGil());
   m.def("stats", &stats);
   m.def("reset_stats", &reset_stats);
-  m.attr("LAUNCH_BLOCKING") = static_cast<int>(graph::EagerMode::DeferNeverAndLaunchBlocking);
-  m.def("eager_mode", [] { return static_cast<int>(graph::eager_mode().load()); });
+  m.attr("LAUNCH_BLOCKING") = static_cast<int>(runtime::EagerMode::DeferNeverAndLaunchBlocking);
+  m.def("eager_mode", [] { return static_cast<int>(runtime::eager_mode().load()); });
   m.def("set_eager_mode",
-        [](int mode) { graph::eager_mode() = static_cast<graph::EagerMode>(mode); });
+        [](int mode) { runtime::eager_mode() = static_cast<runtime::EagerMode>(mode); });
 }
 
 // PyTorch's own `_stash_obj_in_tls` takes no reference in 2.11, and frees the object all the same.
@@ -163,7 +165,8 @@ PYBIND11_MODULE(_C, m) {
   torch_tpu::bind_policy(m);
   torch_tpu::bind_device(m);
   torch_tpu::bind_estimates(m);
-  torch_tpu::bind_subgraphs(m);
+  torch_tpu::bind_captures(m);
+  torch_tpu::bind_graphs(m);
   torch_tpu::bind_groups(m);
   torch_tpu::bind_watching(m);
 }

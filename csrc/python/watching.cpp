@@ -5,11 +5,10 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "device/autograd.h"
-#include "device/bridge.h"
-#include "graph/events.h"
-#include "graph/lowered.h"
-#include "graph/runtime.h"
+#include "graph/sites.h"
 #include "pjrt/profiler.h"
+#include "runtime/events.h"
+#include "runtime/runtime.h"
 
 namespace py = pybind11;
 
@@ -33,21 +32,10 @@ Result call_tool(py::handle function, const auto&... arguments) {
   }
 }
 
-std::string pending_program(const at::Tensor& tensor) {
-  const ops::Target& target = graph::Runtime::get().target();
-  const graph::Storage& storage = device::storage_of(tensor.storage());
-  const graph::Lock lock = graph::lock_graph();
-  if (!storage.pending()) return {};
-  const graph::ArrayRef value(storage.value());
-  const graph::Cut cut(graph::ancestors({&value, 1}));
-  graph::Lowered lowered(cut, {value->slot}, target);
-  return lowered.translation.builder().text(lowered.results);
-}
-
 }  // namespace
 
 void bind_watching(py::module_& m) {
-  using graph::Event;
+  using runtime::Event;
   py::class_<Event::Op>(m, "Op")
       .def_readonly("site", &Event::Op::site)
       .def_readonly("name", &Event::Op::name)
@@ -58,14 +46,14 @@ void bind_watching(py::module_& m) {
       .def_readonly("name", &Event::name)
       .def_readonly("start", &Event::start)
       .def_readonly("end", &Event::end)
-      .def_readonly("form", &Event::form)
+      .def_readonly("shapeless_hash", &Event::shapeless_hash)
       .def_readonly("training", &Event::training)
       .def_readonly("padded", &Event::padded)
       .def_readonly("ops", &Event::ops);
 
   py::class_<pjrt::Profiler>(m, "PluginProfiler")
       .def_static(
-          "start", [] { return pjrt::Profiler::start(graph::Runtime::get().client().plugin()); },
+          "start", [] { return pjrt::Profiler::start(runtime::Runtime::get().client().plugin()); },
           py::call_guard<py::gil_scoped_release>())
       .def("stop", [](pjrt::Profiler& profiler) {
         std::string space;
@@ -77,22 +65,21 @@ void bind_watching(py::module_& m) {
       });
 
   m.def("set_watcher", [](py::object deliver, py::object current_site) {
-    graph::watcher().deliver = [tool = deliver.release()](const std::vector<Event>& events) {
+    runtime::watcher().deliver = [tool = deliver.release()](const std::vector<Event>& events) {
       call_tool<std::optional<int>>(tool, events);
     };
-    graph::watcher().current_site = [tool = current_site.release()] {
+    runtime::watcher().current_site = [tool = current_site.release()] {
       return call_tool<uint32_t>(tool);
     };
   });
   m.def("watch", [](uint64_t epoch, bool sites, bool sites_in_programs) {
-    graph::watcher().epoch = epoch;
-    graph::watcher().wants_sites = sites;
-    graph::watcher().sites_in_programs = sites_in_programs;
+    runtime::watcher().epoch = epoch;
+    runtime::watcher().wants_sites = sites;
+    graph::sites_in_programs() = sites_in_programs;
   });
   m.def("add_site", &graph::add_site);
   m.def("current_site", [] { return device::current_origin().site; });
-  m.def("take_finished_runs", &graph::take_finished_runs);
-  m.def("pending_program", &pending_program, py::call_guard<py::gil_scoped_release>());
+  m.def("take_finished_runs", &runtime::take_finished_runs);
   m.def("report_to_profiler", [](const std::string& name, int64_t start, int64_t end) {
     torch::autograd::profiler::reportBackendEventToActiveKinetoProfiler(
         start / 1000, end / 1000, -1, at::RecordScope::USER_SCOPE, name, "tpu");

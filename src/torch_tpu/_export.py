@@ -184,12 +184,12 @@ def export(
         results = interpreter.run(_moved(program.graph_module, device), flat, "exported")
         outputs: list[torch.Tensor] = []
         output_tree = _describe(pytree.tree_unflatten(results, program.call_spec.out_spec), outputs)
-        subgraph = capture.finish([_stand_in(y, device).copy_(y) for y in outputs])
-    if subgraph.writes_inputs():
+        captured = capture.finish([_stand_in(y, device).copy_(y) for y in outputs])
+    if captured.writes_inputs():
         raise ValueError(_WRITES)
 
-    text, random_words, faults = subgraph.export()
-    named = [*weights.values(), *((f"constant:{i}", x) for i, x in enumerate(subgraph.constants()))]
+    text, random_words, faults = captured.export()
+    named = [*weights.values(), *((f"constant:{i}", x) for i, x in enumerate(captured.constants()))]
     arrays = {name: to_numpy(tensor) for name, tensor in named}
     types = _types(given), _types(outputs)
     return Exported(Archive(text, arrays, *types, input_tree, output_tree, random_words, faults))

@@ -42,12 +42,12 @@ class Call {
 
   /// Stands for everything that shapes, strides and argument errors depend on.
   Digest key;
-  SmallVector<graph::View, 6> operands;
+  SmallVector<trace::View, 6> operands;
   /// With a place for the random key at the end, if the op takes one.
-  SmallVector<graph::Scalar, 4> scalars;
+  SmallVector<trace::Scalar, 4> scalars;
   /// For each scalar, whether PyTorch raises if it does not fit the type that it is used in.
   SmallVector<bool, 4> must_fit;
-  graph::Origin origin;
+  trace::Origin origin;
   c10::DeviceIndex device = -1;
   std::optional<hlo::Precision> chosen_precision;
 

@@ -15,9 +15,9 @@
 #include "device/dispatch/aliased_fallback.h"
 #include "device/dispatch/signature.h"
 #include "device/generator.h"
-#include "graph/capture.h"
-#include "graph/events.h"
-#include "graph/recorder.h"
+#include "execution/recorder.h"
+#include "runtime/events.h"
+#include "trace/capture.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -77,7 +77,7 @@ c10::IValue stand_in(const c10::IValue& value) {
   }
   if (!value.isTensor() || !value.toTensor().defined() || !on_device(value.toTensor()))
     return value;
-  graph::check_fits(view_of(value.toTensor()));
+  execution::check_fits(view_of(value.toTensor()));
   return untouched_zeros(value.toTensor());
 }
 
@@ -100,7 +100,7 @@ void run_declined(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack
   const std::string& name = op.schema().name();
   TORCH_CHECK_NOT_IMPLEMENTED(cpu_has_kernel(op), op.operator_name(),
                               " is implemented neither for the tpu device nor for the CPU");
-  TORCH_CHECK_NOT_IMPLEMENTED(graph::Capture::current() == nullptr, op.operator_name(), lack);
+  TORCH_CHECK_NOT_IMPLEMENTED(trace::Capture::current() == nullptr, op.operator_name(), lack);
   TORCH_CHECK_NOT_IMPLEMENTED(!tally().forbidden, op.operator_name(), lack,
                               ", and TORCH_TPU_FALLBACK=error forbids running it on the CPU");
   if (count(name)) {
@@ -108,7 +108,7 @@ void run_declined(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack
                " and runs on the CPU, which waits for the device and splits the "
                "program. torch.tpu.stats() counts such calls.");
   }
-  const graph::EventScope events("fallback", name);
+  const runtime::EventScope events("fallback", name);
   lend_generator(op.schema(), std::span(*stack).last(op.schema().arguments().size()));
   if (!run_aliased_on_cpu(op, *stack)) at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
 }

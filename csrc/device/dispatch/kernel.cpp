@@ -1,15 +1,12 @@
 #include "device/dispatch/kernel.h"
 
-#include <ATen/MemoryOverlap.h>
-#include <ATen/native/Resize.h>
-
 #include "device/dispatch/fallback.h"
 #include "device/dispatch/indices.h"
 #include "device/dispatch/overlap.h"
 #include "device/dispatch/signature.h"
 #include "device/dispatch/tracing.h"
 #include "device/generator.h"
-#include "graph/recorder.h"
+#include "execution/recorder.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -22,7 +19,7 @@ void check_scalars(const Call& call, const ops::Operation& operation) {
   }
   if (operation.guards.empty()) return;
   std::vector<ops::Number> numbers;
-  for (const graph::Scalar& scalar : call.scalars) numbers.push_back(scalar.value);
+  for (const trace::Scalar& scalar : call.scalars) numbers.push_back(scalar.value);
   for (const ops::Guard& guard : operation.guards) guard(numbers);
 }
 
@@ -40,40 +37,7 @@ Kernel::Kernel(std::shared_ptr<const Binding> binding, c10::OperatorHandle op, F
     : binding_(std::move(binding)),
       op_(std::move(op)),
       form_(form),
-      apart_(writes_apart(op_.schema())) {}
-
-void Kernel::prepare_output(const at::Tensor& output, const Layout& layout,
-                            Arguments arguments) const {
-  const bool pointwise = binding_->lowering.strides == ops::Strides::Pointwise;
-  if (output.scalar_type() != layout.dtype) {
-    TORCH_CHECK(c10::canCast(layout.dtype, output.scalar_type()), "result type ", layout.dtype,
-                " can't be cast to the desired output type ", output.scalar_type());
-    const std::string& name = op_.schema().name();
-    TORCH_CHECK(name != "aten::abs_", "In-place abs is not supported for complex tensors.");
-    TORCH_CHECK(
-        name == "aten::cat" || (pointwise && name != "aten::complex" && name != "aten::polar"),
-        "Expected out tensor to have dtype ", layout.dtype, ", but got ", output.scalar_type(),
-        " instead");
-  }
-  // Filling an expanded tensor is allowed, since every write to a place is the same.
-  const bool fills = binding_->slots[0].param == ops::Param::Shape && binding_->random < 0;
-  if (!fills) at::assert_no_internal_overlap(output);
-  if (output.sizes() != c10::IntArrayRef(layout.sizes)) {
-    const auto is_output = [&](const c10::IValue& value) {
-      return value.isTensor() && value.toTensor().is_same(output);
-    };
-    TORCH_CHECK(form_ == Form::Out && std::ranges::none_of(arguments, is_output),
-                "output with shape ", output.sizes(), " doesn't match the broadcast shape ",
-                layout.sizes);
-    at::native::resize_output(output, layout.sizes);
-    output.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes, layout.strides);
-  }
-  if (fills) return;
-  // The first argument is what an op in place updates, and what a scatter's out= may be.
-  const bool updates = form_ == Form::InPlace || binding_->has_in_place_form;
-  check_overlap(output, arguments.first(1), apart_ && !updates);
-  check_overlap(output, arguments.subspan(1), apart_);
-}
+      outputs_(op_.schema(), *binding_, form_ == Form::InPlace) {}
 
 void Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
   const Binding& binding = *binding_;
@@ -103,16 +67,16 @@ void Kernel::record(torch::jit::Stack& stack, uint64_t shared) const {
     } else {
       outputs.push_back(stack[first_output + outputs.size()].toTensor());
       call.check_device(outputs.back());
-      prepare_output(outputs.back(), layout, arguments);
+      outputs_.prepare(outputs.back(), layout, arguments);
     }
   }
-  SmallVector<graph::View, 3> results;
+  SmallVector<trace::View, 3> results;
   for (const at::Tensor& output : outputs) results.push_back(view_of(output));
   for (uint32_t parameter : operation.updated) {
     results.push_back(call.operands[operation.arguments[parameter].index]);
   }
-  if (std::ranges::any_of(results, &graph::View::numel)) {
-    graph::record(signature->operation, call.operands, call.scalars, results, call.origin);
+  if (std::ranges::any_of(results, &trace::View::numel)) {
+    execution::record(signature->operation, call.operands, call.scalars, results, call.origin);
   }
 
   stack.resize(first);

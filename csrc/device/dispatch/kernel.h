@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "device/dispatch/call.h"
+#include "device/dispatch/output_rules.h"
 
 namespace torch_tpu::device {
 
@@ -27,12 +27,11 @@ class Kernel final : public c10::OperatorKernel {
 
  private:
   void record(torch::jit::Stack& stack, uint64_t shared) const;
-  void prepare_output(const at::Tensor& output, const Layout& layout, Arguments arguments) const;
 
   std::shared_ptr<const Binding> binding_;
   c10::OperatorHandle op_;
   Form form_;
-  bool apart_;
+  OutputRules outputs_;
 };
 
 }  // namespace torch_tpu::device

@@ -8,7 +8,7 @@
 #include "base/policy.h"
 #include "device/dispatch/fallback.h"
 #include "device/dispatch/strides.h"
-#include "graph/runtime.h"
+#include "runtime/runtime.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -47,7 +47,7 @@ void describe_promotion(const Binding& binding, Arguments arguments, ops::Operat
 void hint_at_precision(const Binding& binding, const Call& call, const ops::Operation& operation) {
   if (binding.precision < 0 || call.chosen_precision ||
       operation.operands[0].dtype != hlo::DType::F32 ||
-      !graph::Runtime::get().target().precision_costs) {
+      !runtime::Runtime::get().target().precision_costs) {
     return;
   }
   const auto level =
@@ -76,7 +76,7 @@ Signature infer(const Binding& binding, Arguments arguments) {
   }
   describe_promotion(binding, arguments, *operation);
   try {
-    operation->complete(graph::Runtime::get().target());
+    operation->complete(runtime::Runtime::get().target());
   } catch (const Error& error) {
     // Only the CPU knows whether this is the user's mistake, and PyTorch's words for it.
     if (cpu_accepts(binding.op, arguments)) return {.refusal = error.what()};

@@ -12,7 +12,8 @@
 #include "device/autograd.h"
 #include "device/bridge.h"
 #include "device/dispatch/registration.h"
-#include "graph/recorder.h"
+#include "execution/recorder.h"
+#include "execution/transfers.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -26,9 +27,9 @@ bool alike(const at::Tensor& a, const at::Tensor& b) {
 }
 
 void copy_within(const at::Tensor& to, const at::Tensor& from) {
-  graph::Origin origin = current_origin();
-  const graph::View source = operand_view(from, origin);
-  graph::copy(view_of(to), source, origin);
+  trace::Origin origin = current_origin();
+  const trace::View source = operand_view(from, origin);
+  execution::copy(view_of(to), source, origin);
 }
 
 at::Tensor compact(const at::Tensor& tensor) {
@@ -53,9 +54,9 @@ pjrt::HostData source_for(const at::Tensor& to, const at::Tensor& from, bool non
 }
 
 void upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
-  const graph::View view = view_of(to);
+  const trace::View view = view_of(to);
   if (view.whole() && plain(to) && to.numel() == from.numel()) {
-    graph::upload(*view.storage, view.stored_type(), source_for(to, from, non_blocking));
+    execution::upload(*view.storage, view.stored_type(), source_for(to, from, non_blocking));
     return;
   }
   const at::Tensor staging = at::empty(from.sizes(), to.options());
@@ -69,9 +70,9 @@ at::Tensor fetch(const at::Tensor& from) {
   const size_t bytes = from.storage().nbytes();
   if (bytes > policy::kSmallStorageBytes && from.nbytes() < bytes / 4) return fetch(compact(from));
   view_of(from).check_bounds();
-  graph::check_fits(view_of(from));
+  execution::check_fits(view_of(from));
   const at::Tensor all = at::empty({static_cast<int64_t>(bytes)}, at::kByte);
-  graph::download(storage_of(from.storage()), static_cast<std::byte*>(all.mutable_data_ptr()));
+  execution::download(storage_of(from.storage()), static_cast<std::byte*>(all.mutable_data_ptr()));
   at::Tensor host = at::empty({0}, from.scalar_type());
   host.unsafeGetTensorImpl()->set_storage_keep_dtype(all.storage());
   host.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(),
@@ -82,9 +83,9 @@ at::Tensor fetch(const at::Tensor& from) {
 }
 
 void download(const at::Tensor& to, const at::Tensor& from) {
-  const graph::View view = view_of(from);
+  const trace::View view = view_of(from);
   if (to.is_cpu() && view.whole() && alike(to, from)) {
-    graph::download(*view.storage, static_cast<std::byte*>(to.mutable_data_ptr()));
+    execution::download(*view.storage, static_cast<std::byte*>(to.mutable_data_ptr()));
   } else {
     to.copy_(fetch(from));
   }
@@ -92,7 +93,7 @@ void download(const at::Tensor& to, const at::Tensor& from) {
 
 void copy_between(const at::Tensor& to, const at::Tensor& from) {
   const at::Tensor staging = at::empty(from.sizes(), from.options().device(to.device()));
-  graph::transfer(storage_of(staging.storage()), storage_of(compact(from).storage()));
+  execution::transfer(storage_of(staging.storage()), storage_of(compact(from).storage()));
   copy_within(to, staging);
 }
 

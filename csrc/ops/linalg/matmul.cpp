@@ -1,6 +1,8 @@
 // Matrix and vector products.
 #include "ops/linalg/matmul.h"
 
+#include "ops/linalg/products.h"
+
 namespace torch_tpu::ops {
 
 Value contract(Op& op, Precision precision, Value a, Value b, int64_t batch) {
@@ -27,12 +29,12 @@ Value contract(Op& op, Precision precision, Value a, Value b, int64_t batch) {
   if (op.target().uses_eigen && b.rank() == 2 &&
       b.builder().made_by(b, "stablehlo.transpose") != nullptr &&
       a.numel() <= kFewRows * b.size(0) && a.numel() < b.numel()) {
-    const Value swapped = dot_general(operand(transpose(b, {1, 0})), operand(a),
-                                      {{1}, {a.rank() - 1}}, precision, widened(a.dtype()));
+    const Value swapped = tensordot(operand(transpose(b, {1, 0})), operand(a),
+                                    {{1}, {a.rank() - 1}}, precision, widened(a.dtype()));
     return transpose(optimization_barrier({swapped})[0], concat(range(1, a.rank()), {0}));
   }
-  return dot_general(operand(a), operand(b), {{a.rank() - 1}, {batch}, range(batch), range(batch)},
-                     precision, widened(a.dtype()));
+  return tensordot(operand(a), operand(b), {{a.rank() - 1}, {batch}, range(batch), range(batch)},
+                   precision, widened(a.dtype()));
 }
 
 namespace {

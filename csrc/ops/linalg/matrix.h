@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "ops/common.h"
+#include "ops/linalg/products.h"
 
 namespace torch_tpu::ops {
 
@@ -40,8 +41,8 @@ inline Value matrices(Value a) {
 /// In full precision, whatever the user has chosen for matmuls.
 inline Value matrix_product(Value a, Value b) {
   const Dims batch = range(a.rank() - 2);
-  return dot_general(a, b, {{a.rank() - 1}, {a.rank() - 2}, batch, batch}, Precision::Highest,
-                     a.dtype());
+  return tensordot(a, b, {{a.rank() - 1}, {a.rank() - 2}, batch, batch}, Precision::Highest,
+                   a.dtype());
 }
 
 }  // namespace torch_tpu::ops

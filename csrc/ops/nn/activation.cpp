@@ -159,6 +159,23 @@ LOWER("glu_backward", [](Value grad, Value x, int64_t dim) {
   const Value gated = widen(grad) * gate;
   return convert(concatenate({gated, gated * parts[0] * (1 - gate)}, axis), x.dtype());
 });
+LOWER("glu_jvp", [](Value y, Value x, Value dx, int64_t dim) {
+  const int64_t axis = wrap_dim(dim, x.rank());
+  const Value gate = logistic(halves(x, axis)[1]);
+  const Values steps = halves(dx, axis);
+  return convert(steps[0] * gate + widen(y) * (1 - gate) * steps[1], x.dtype());
+});
+LOWER("glu_backward_jvp",
+      [](Value /*grad_x*/, Value grad, Value x, Value dgrad, Value dx, int64_t dim) {
+        const int64_t axis = wrap_dim(dim, x.rank());
+        const Values parts = halves(x, axis);
+        const Values steps = halves(dx, axis);
+        const Value gate = logistic(parts[1]);
+        const Value gated = widen(grad) * gate;
+        const Value first = widen(dgrad) * gate + gated * (1 - gate) * steps[1];
+        const Value second = first * parts[0] + gated * (steps[0] - parts[0] * gate * steps[1]);
+        return convert(concatenate({first, second * (1 - gate)}, axis), x.dtype());
+      });
 
 POINTWISE("hardsigmoid", Widened, [](Value x) { return clamp(0, real_float(x) + 3, 6) / 6; });
 POINTWISE("hardsigmoid_backward", Widened,

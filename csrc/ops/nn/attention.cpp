@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/linalg/products.h"
 #include "ops/random/draws.h"
 
 namespace torch_tpu::ops {
@@ -213,8 +214,8 @@ class Attention {
     const auto operand = [&](Value x) {
       return uses_eigen_ ? widen(convert(x, dtype_)) : convert(x, dtype_);
     };
-    return dot_general(operand(a), operand(b), {a_axes, b_axes, {0, 1}, {0, 1}}, precision_,
-                       widened(dtype_));
+    return tensordot(operand(a), operand(b), {a_axes, b_axes, {0, 1}, {0, 1}}, precision_,
+                     widened(dtype_));
   }
 
   bool has_matrix_unit_, uses_eigen_;

@@ -1,5 +1,6 @@
 // Products of 8-bit types, and the rounding that quantization-aware training simulates.
 #include "ops/exact.h"
+#include "ops/linalg/products.h"
 
 namespace torch_tpu::ops {
 namespace {
@@ -14,8 +15,8 @@ LOWER("_weight_int8pack_mm", [](Precision precision, Value x, Value weight, Valu
   require(real_float(x).rank() == 2 && weight.rank() == 2 && weight.dtype() == DType::I8 &&
               scales.dims() == Dims{weight.size(0)},
           "expected a matrix, an int8 weight and a scale for each of its rows");
-  const Value y = dot_general(x, convert(weight, x.dtype()), {{1}, {1}},
-                              precision_for(x.dtype(), precision), widened(x.dtype()));
+  const Value y = tensordot(x, convert(weight, x.dtype()), {{1}, {1}},
+                            precision_for(x.dtype(), precision), widened(x.dtype()));
   return convert(y * convert(scales, y.dtype()), x.dtype());
 });
 

@@ -1,5 +1,6 @@
 // Recurrent layers: the cells that PyTorch calls on any accelerator, and whole layers as loops.
 #include "ops/common.h"
+#include "ops/linalg/products.h"
 
 namespace torch_tpu::ops {
 namespace {
@@ -128,8 +129,7 @@ Value preceding(Value steps, Value first, bool reversed) {
 }
 
 Value multiply(Value a, Value b, const Dims& a_axes, const Dims& b_axes, Precision precision) {
-  return dot_general(a, b, {a_axes, b_axes}, precision_for(a.dtype(), precision),
-                     widened(a.dtype()));
+  return tensordot(a, b, {a_axes, b_axes}, precision_for(a.dtype(), precision), widened(a.dtype()));
 }
 
 // A series that a loop reads at each time, and a buffer of its type that the loop fills.

@@ -36,7 +36,7 @@ LOWER("normal_", [](Op& op, Random key, const Type& self, Operand centre, Operan
   require_number(
       op, deviation, [](double x) { return x >= 0; }, "normal expects std >= 0.0, but found std ");
   const DType dtype = widened(real_type(self.dtype));
-  const auto part = [&](const Words& words, double share) {
+  const auto part = [&](const RandomBits& words, double share) {
     return centre.to(dtype) +
            deviation.to(dtype) * share * standard_normal(words, real_type(self.dtype));
   };
@@ -129,7 +129,7 @@ LOWER("bernoulli", [](Op& op, Random key, Operand probability) {
 // Integers from `from`, in a range of `span` values; a span of 0 is all 2^64.
 Value integers(const Random& key, const Type& self, int64_t from, uint64_t span) {
   accept_only(!is_complex(self.dtype), "not implemented for ", self.dtype);
-  const Words words = random_words(key, self.dims);
+  const RandomBits words = random_words(key, self.dims);
   if (span != 0 && span <= 1 << 16) {
     // The remainder of all 64 bits, without 64-bit arithmetic.
     const Value folded =
@@ -165,7 +165,7 @@ LOWER("random_", [](Random key, const Type& self) { return random_between(key, s
 
 LOWER("torch_tpu::randperm_", [](Random key, const Type& self) {
   accept_only(static_cast<uint64_t>(self.numel()) <= integer_limit(self.dtype), "n is too large");
-  const Words words = random_words(key, self.dims);
+  const RandomBits words = random_words(key, self.dims);
   const Values shuffled =
       sort({words[0], words[1], iota_like(words[0], 0)}, 0, [](const Values& a, const Values& b) {
         return (a[0] < b[0]) | (eq(a[0], b[0]) & (a[1] < b[1]));

@@ -6,7 +6,7 @@
 namespace torch_tpu::ops {
 namespace {
 
-Words threefry(const Random& key, Words x) {
+RandomBits threefry(const Random& key, RandomBits x) {
   constexpr std::array kRotations{13, 15, 26, 6, 17, 29, 16, 24};
   const std::array keys{key.low, key.high, key.low ^ key.high ^ 0x1BD11BDA};
   x = {x[0] + keys[0], x[1] + keys[1]};
@@ -26,10 +26,10 @@ Words threefry(const Random& key, Words x) {
 
 // The counter is an element's position, with the last axes in the first word and those that do not
 // fit there in the second.
-Words random_words(const Random& key, const Dims& dims) {
+RandomBits random_words(const Random& key, const Dims& dims) {
   Builder& builder = key.low.builder();
   const Type type{DType::U32, dims};
-  Words counter{full(builder, type, 0), full(builder, type, 0)};
+  RandomBits counter{full(builder, type, 0), full(builder, type, 0)};
   size_t word = 0;
   int64_t stride = 1;
   for (int64_t axis = type.rank() - 1; axis >= 0; --axis) {
@@ -43,7 +43,7 @@ Words random_words(const Random& key, const Dims& dims) {
   return threefry(key, counter);
 }
 
-Value wide_bits(const Words& words) {
+Value wide_bits(const RandomBits& words) {
   return shift_left(convert(words[0], DType::U64), 32) | convert(words[1], DType::U64);
 }
 
@@ -54,7 +54,7 @@ int significand_bits(DType dtype) {
   return dtype == DType::F32 ? 24 : 53;
 }
 
-Value fractions(const Words& words, int bits) {
+Value fractions(const RandomBits& words, int bits) {
   const Value whole =
       bits > 24
           ? convert(shift_right_logical(wide_bits(words), 64 - bits), DType::F64)
@@ -62,17 +62,18 @@ Value fractions(const Words& words, int bits) {
   return whole * std::ldexp(1.0, -bits);
 }
 
-Value open_uniform(const Words& words, DType dtype) {
+Value open_uniform(const RandomBits& words, DType dtype) {
   const int bits = significand_bits(widened(dtype)) - 1;
   return fractions(words, bits) + std::ldexp(0.5, -bits);
 }
 
-Value standard_normal(const Words& words, DType dtype) {
+Value standard_normal(const RandomBits& words, DType dtype) {
   return std::numbers::sqrt2 * chlo("chlo.erf_inv", {2 * open_uniform(words, dtype) - 1});
 }
 
 Random subkey(const Random& key, Value number) {
-  const Words words = threefry(key, {convert(number, DType::U32), full_like(key.low, 0xffffffffU)});
+  const RandomBits words =
+      threefry(key, {convert(number, DType::U32), full_like(key.low, 0xffffffffU)});
   return {words[0], words[1]};
 }
 

@@ -10,23 +10,23 @@
 namespace torch_tpu::ops {
 
 /// 64 random bits for each element.
-using Words = std::array<Value, 2>;
+using RandomBits = std::array<Value, 2>;
 
-Words random_words(const Random& key, const Dims& dims);
+RandomBits random_words(const Random& key, const Dims& dims);
 /// Another key for each value of the 32-bit scalar `number`.
 Random subkey(const Random& key, Value number);
 
-Value wide_bits(const Words& words);
+Value wide_bits(const RandomBits& words);
 int significand_bits(DType dtype);
 /// The multiples of 2^-bits in [0, 1).
-Value fractions(const Words& words, int bits);
+Value fractions(const RandomBits& words, int bits);
 
 // These are float64 if they are asked for that, and otherwise float32.
 
 /// In [0, 1).
 Value uniform(const Random& key, const Type& type);
 /// In (0, 1), and symmetric about a half.
-Value open_uniform(const Words& words, DType dtype);
-Value standard_normal(const Words& words, DType dtype);
+Value open_uniform(const RandomBits& words, DType dtype);
+Value standard_normal(const RandomBits& words, DType dtype);
 
 }  // namespace torch_tpu::ops

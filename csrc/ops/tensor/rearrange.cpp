@@ -1,4 +1,4 @@
-// Ops that move, join or mask elements without arithmetic. Views are in graph/view.cpp.
+// Ops that move, join or mask elements without arithmetic. Views are in trace/view_plan.cpp.
 #include "ops/common.h"
 
 namespace torch_tpu::ops {

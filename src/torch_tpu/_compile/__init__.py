@@ -37,7 +37,7 @@ def uses_device(module: GraphModule) -> bool:
 
 
 def _compile(module: GraphModule, _examples: list[Any], taped: bool = False) -> Any:
-    return make_boxed_func(partition.with_pieces(module, taped).forward)
+    return make_boxed_func(partition.partitioned(module, taped).forward)
 
 
 def backend(module: GraphModule, examples: list[Any], **_options: Any) -> Callable[..., Any]:

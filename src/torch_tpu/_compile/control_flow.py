@@ -41,7 +41,7 @@ def _tensors(values: Sequence[Any]) -> Tensors:
 
 def _capture(
     body: Any, operands: Sequence[Any], likes: Callable[[Tensors], Tensors]
-) -> tuple[_C.Subgraph, list[Any]]:
+) -> tuple[_C.CapturedGraph, list[Any]]:
     """Its tensors come back as new ones, each laid out as one of `likes(tensors)` is."""
     inputs = _tensors(operands)
     device = next((x.device.index for x in inputs if x.is_tpu), _C.current_device())  # type: ignore[attr-defined]
@@ -62,7 +62,7 @@ def _cond(flag: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> An
         return cond_op_dense(flag, if_true, if_false, operands)
     first, results = _capture(if_true, operands, lambda tensors: tensors)
     second, _ = _capture(if_false, operands, lambda _: _tensors(results))
-    chosen = _C.Subgraph.branch(flag.reshape(()).bool(), first, second, _tensors(operands))
+    chosen = _C.CapturedGraph.branch(flag.reshape(()).bool(), first, second, _tensors(operands))
     return tuple(interpreter.with_tensors(results, chosen))
 
 
@@ -76,4 +76,4 @@ def _while_loop(
     operands = [*state, *others]
     test, _ = _capture(condition, operands, lambda tensors: tensors)
     step, _ = _capture(body, operands, lambda _: state)
-    return tuple(_C.Subgraph.loop(test, step, _tensors(operands)))
+    return tuple(_C.CapturedGraph.loop(test, step, _tensors(operands)))

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from torch_tpu._compile import control_flow, random_state
-from torch_tpu._compile.pieces import CheckedCall, Piece
+from torch_tpu._compile.calls import CheckedCall, Partition
 
 # An op of another namespace may do anything, and so is called every time.
 _RECORDED = ("aten", "prims", "torch_tpu")
@@ -46,7 +46,7 @@ def _writes(node: Node) -> bool:
 
 
 def _device_of(node: Node, before: dict[Node, int | None], last: int | None) -> int | None:
-    """The index of the device whose piece may hold the node, if any."""
+    """The index of the device whose partition may hold the node, if any."""
     if not _is_plain(node):
         return None
     if node.target is operator.getitem:
@@ -101,7 +101,7 @@ def _extract(root: GraphModule, nodes: list[Node]) -> tuple[GraphModule, list[No
     return GraphModule(root, graph), inputs, outputs
 
 
-def with_pieces(module: GraphModule, taped: bool) -> GraphModule:
+def partitioned(module: GraphModule, taped: bool) -> GraphModule:
     """`taped` says that it is the forward graph of a pair."""
     devices: dict[Node, int | None] = {}
     last = None
@@ -114,7 +114,7 @@ def with_pieces(module: GraphModule, taped: bool) -> GraphModule:
         if device is not None:
             inner, inputs, outputs = _extract(module, list(run))
             call = graph.call_function(
-                Piece(inner, device, taped), tuple(copies[x] for x in inputs)
+                Partition(inner, device, taped), tuple(copies[x] for x in inputs)
             )
             for index, output in enumerate(outputs):
                 copies[output] = graph.call_function(operator.getitem, (call, index))

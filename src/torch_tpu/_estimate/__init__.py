@@ -95,7 +95,7 @@ def _repeat(step: Callable[[], object]) -> tuple[list[Launch], list[str]]:
     previous = None
     for call in range(_MOST_CALLS):
         result = step()  # noqa: F841 (alive while the next call runs, as in a loop)
-        launches, placeholders = _C.end_simulated_step()
+        launches, placeholders = _C.end_dry_step()
         texts = [text for text, *_ in launches]
         if texts == previous and call > 1:
             return launches, placeholders
@@ -110,11 +110,11 @@ def record(step: Callable[[], object], chip: str = "v5e") -> tuple[list[Launch],
     """The launches and placeholders of a steady-state call. It needs no libtpu."""
     startup.start()
     with host_state.preserved():
-        _C.begin_simulation(slices.topology_name(chip))
+        _C.begin_dry_run(slices.topology_name(chip))
         try:
             return _repeat(step)
         finally:
-            _C.end_simulation()
+            _C.end_dry_run()
 
 
 def estimate(step: Callable[[], object], chip: str = "v5e") -> Estimate:

@@ -105,8 +105,8 @@ def _warn_of_recompiles(event: _C.Event, site: Site) -> None:
     if line in _warned:
         return
     _compiles[line] += 1
-    _compiles[line, event.form] += not event.padded
-    same_ops = _compiles[line, event.form]
+    _compiles[line, event.shapeless_hash] += not event.padded
+    same_ops = _compiles[line, event.shapeless_hash]
     if _compiles[line] >= _C.RECOMPILES_OF_ANYTHING or same_ops >= _C.RECOMPILES_OF_SAME_OPS:
         _warned.add(line)
         message = (

@@ -71,7 +71,7 @@ class Explanation(Report):
         self.seconds = 0.0
         self._found: dict[tuple[str, str, str], Finding] = {}
         self._reads: dict[str, Finding] = {}
-        self._last_by_form: dict[int, list[_C.Op]] = {}
+        self._last_by_hash: dict[int, list[_C.Op]] = {}
         self._compiled_at: dict[str, list[list[_C.Op]]] = {}
         self._counts: Counter[str] = Counter()
         self._time: dict[str, float] = {}
@@ -101,7 +101,7 @@ class Explanation(Report):
         elif event.kind == "launch":
             self._passes["backward"] += event.training
             if ops := event.ops:
-                self._last_by_form.setdefault(event.form, ops)
+                self._last_by_hash.setdefault(event.shapeless_hash, ops)
                 self._check_tiles(ops)
         elif event.kind == "fallback":
             what = f"{event.name} runs on the CPU"
@@ -115,8 +115,10 @@ class Explanation(Report):
     def _compiled(self, event: _C.Event, site: Site, seconds: float) -> None:
         ops, earlier = event.ops, self._compiled_at.setdefault(site.place, [])
         # The first steps of a loop may each differ for a good reason.
-        before = self._last_by_form.get(event.form, earlier[-1] if len(earlier) > 2 else None)
-        self._last_by_form[event.form] = ops
+        before = self._last_by_hash.get(
+            event.shapeless_hash, earlier[-1] if len(earlier) > 2 else None
+        )
+        self._last_by_hash[event.shapeless_hash] = ops
         earlier[:] = [*earlier[-2:], ops]
         if before is not None and (change := _change(before, ops)):
             where, what, cause = change

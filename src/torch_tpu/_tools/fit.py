@@ -35,7 +35,7 @@ class _Steps:
         self._optimizers: list[Any] = []  # alive, so that the last update is computed
 
     def _end(self) -> None:
-        launches, _ = _C.end_simulated_step()
+        launches, _ = _C.end_dry_step()
         same = [each[0] for each in launches] == [each[0] for each in self.launches]
         self._count += 1
         self.launches, self.is_steady = launches, same and self._count > 2
@@ -57,7 +57,7 @@ class _Steps:
         if self.is_steady:
             return
         _C.launch_pending(_C.current_device())
-        last, _ = _C.end_simulated_step()
+        last, _ = _C.end_dry_step()
         every = {each[0]: each for each in [*self.launches, *last]}.values()
         products = [each for each in every if re.search("dot_general|convolution", each[0])]
         self.launches = products or list(every)
@@ -87,7 +87,7 @@ def _record(script: Callable[[], object], chip: str) -> _Steps:
         register_optimizer_step_post_hook(steps.after_update),
         _stopping_at_a_save(),
     ):
-        _C.begin_simulation(slices.topology_name(chip))
+        _C.begin_dry_run(slices.topology_name(chip))
         try:
             try:
                 alive = script()  # noqa: F841 (its tensors are still to be computed)
@@ -96,7 +96,7 @@ def _record(script: Callable[[], object], chip: str) -> _Steps:
             else:
                 steps.finish()
         finally:
-            _C.end_simulation()
+            _C.end_dry_run()
     if not steps.launches:
         raise RuntimeError("The script ran nothing on the tpu device")
     return steps

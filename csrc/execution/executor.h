@@ -1,0 +1,47 @@
+// What becomes of a segment once it has a program. Real runs and dry runs differ only here.
+#pragma once
+
+#include "execution/buckets.h"
+#include "execution/program_cache.h"
+#include "runtime/runtime.h"
+#include "trace/trace.h"
+#include "trace/view.h"
+
+namespace torch_tpu::execution {
+
+/// All but `target`, `buckets` and `load` need the global lock.
+class Executor {
+ public:
+  Executor() = default;
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  virtual ~Executor() = default;
+
+  /// That of every thread. Copy it to keep it while the lock is away.
+  static std::shared_ptr<Executor>& current();
+
+  /// Whether its launches give values.
+  virtual bool computes() const = 0;
+  virtual const ops::Target& target() const = 0;
+  /// Null if its programs are never padded.
+  virtual Buckets* buckets() { return nullptr; }
+
+  /// Throws if the view's storage could never have a value.
+  virtual void check_fits(const View& /*view*/, const Device& /*device*/) const {}
+  /// Comes before any use of a storage's value.
+  virtual void touch(Storage& /*storage*/) {}
+  /// What the host gets for a storage whose value has been launched. Null stands for zeros.
+  virtual ArrayRef readable(Storage& /*storage*/, ArrayRef launched) { return launched; }
+
+  /// Makes the code of `graph`'s program ready to launch.
+  virtual void load(Program& /*program*/, const graph::Graph& /*graph*/, const Device& /*device*/) {
+  }
+  /// It may give the lock up, and the segment is then no longer valid. False says that it has only
+  /// waited. The first `steps` of the trace's optimizer steps are part of the segment.
+  virtual bool launch(Lock& lock, const std::shared_ptr<Program>& program, const Segment& segment,
+                      Trace& trace, size_t steps) = 0;
+
+  ProgramCache programs;
+};
+
+}  // namespace torch_tpu::execution

@@ -1,0 +1,163 @@
+#include "execution/launch.h"
+
+#include <algorithm>
+#include <functional>
+#include <unordered_set>
+
+#include "base/policy.h"
+#include "execution/preparation.h"
+#include "trace/snapshot.h"
+#include "trace/undo.h"
+
+namespace torch_tpu::execution {
+namespace {
+
+// The first values of an optimizer's state. Computed apart, they leave the first step of training
+// the same program as the second.
+std::vector<ArrayRef> initial_state(const Segment& segment) {
+  if (segment.backward_end == 0) return {};
+  std::vector<ArrayRef> arrays;
+  for (Array* value : segment.values) {
+    if (value != nullptr && value->initial_state) arrays.emplace_back(value);
+  }
+  if (arrays.empty()) return {};
+  std::unordered_set<uint64_t> surviving;
+  for (uint32_t index : segment.outputs) surviving.insert(segment.values[index]->storage);
+  std::erase_if(arrays, [&](const ArrayRef& array) { return !surviving.contains(array->storage); });
+  return arrays;
+}
+
+void await_turn(Lock& lock, Device& device) {
+  device.launched.wait(lock, [&] { return device.launching == nullptr; });
+}
+
+// Waits for the checks of the earlier launches whose gradients the segment applies.
+void verify_earlier_launches(Lock& lock, Trace& trace, Device& device) {
+  const Provenance earlier{trace.thread(), trace.unverified_until};
+  try {
+    const Unlocked unlocked(lock);
+    device.queue.verify(earlier);
+  } catch (const Error&) {
+    trace.unverified_until = 0;
+    throw;
+  }
+  trace.unverified_until = 0;
+}
+
+// Launches the nodes that `select` gives, and returns the last program if there was one. It selects
+// again after each compile or wait, during which other threads may have changed the trace. Nodes
+// that are `in_order` are all that the trace has up to some position, and so may be launched in
+// parts.
+std::shared_ptr<Program> run(Lock& lock, Trace& trace, bool in_order,
+                             const std::function<std::vector<Node*>()>& select) {
+  const bool may_split = in_order && trace.active();
+  bool try_known_step = may_split;
+  bool compiled = false;
+  std::vector<ArrayRef> held;
+  Device& device = Runtime::get().device(trace.device());
+  const auto next = [&] {
+    await_turn(lock, device);
+    return select();
+  };
+  for (std::vector<Node*> nodes = next(); !nodes.empty(); nodes = next()) {
+    const Segment segment(std::move(nodes));
+    for (const Array* input : segment.inputs) check_usable(*input);
+    Executor& executor = *Executor::current();
+    const size_t steps = std::ranges::count_if(trace.optimizer_steps, [&](const auto& step) {
+      return in_order && step.begin <= segment.nodes.back()->position;
+    });
+    if (trace.unverified_until != 0 && (steps > 0 || segment.updates_parameters())) {
+      verify_earlier_launches(lock, trace, device);
+    } else if (const std::vector<ArrayRef> state = initial_state(segment); !state.empty()) {
+      run(lock, trace, false, [&] { return ancestors(state); });
+    } else if (const auto program = executor.programs.find(segment);
+               program && !ProgramCache::outdated(*program)) {
+      if (executor.launch(lock, program, segment, trace, steps)) return program;
+    } else if (segment.is_adaptable_step() && std::exchange(try_known_step, false)) {
+      if (const auto end = executor.programs.known_step_end(segment)) flush(lock, trace, *end);
+    } else {
+      // A second miss means that another thread keeps dropping outputs. Held, they stay the same,
+      // as those of a program that all ranks must launch have to.
+      if (compiled || segment.peers) held = segment.hold(segment.outputs);
+      const Prepared prepared = prepare(lock, segment, device, may_split);
+      compiled = prepared.has_program;
+      for (size_t position : prepared.splits) flush(lock, trace, position);
+    }
+  }
+  return nullptr;
+}
+
+// The values that a training step leaves pending hold on to that step's weights. Most are dropped
+// by the next step. Those that outlive it are being kept, so they are computed, and their program
+// returns them from then on.
+void compute_kept_values(Lock& lock, const Trace& newest) {
+  std::vector<std::shared_ptr<Trace>> older = Trace::all();
+  std::erase_if(older, [&](const std::shared_ptr<Trace>& trace) {
+    return trace.get() == &newest || !trace->needs_all_outputs ||
+           trace->device() != newest.device() || trace->snapshot() != newest.snapshot() ||
+           trace->nodes_before(SIZE_MAX).empty();
+  });
+  const std::shared_ptr<bool> needs_all_outputs = newest.needs_all_outputs;
+  for (size_t i = 0; i < older.size(); ++i) {
+    Trace& trace = *older[i];
+    if (trace.needs_all_outputs != needs_all_outputs && older.size() - i < policy::kMostPinnedSteps)
+      continue;
+    *trace.needs_all_outputs = true;
+    try {
+      flush(lock, trace, trace.end());
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): whoever reads them gets the error
+    }
+  }
+}
+
+}  // namespace
+
+void flush(Lock& lock, Trace& trace, size_t position) {
+  const std::shared_ptr<Trace> alive = trace.shared_from_this();
+  Device& device = Runtime::get().device(trace.device());
+  std::shared_ptr<Program> program;
+  try {
+    program = run(lock, trace, true, [&] { return trace.nodes_before(position); });
+  } catch (const Error& error) {
+    await_turn(lock, device);
+    if (trace.active()) undo_step(trace, error);
+    if (trace.is_anothers()) device.queue.post(error, trace.thread());
+    trace.retire(trace.end(), Trace::Kind::Failed);
+    throw;
+  }
+  const std::shared_ptr<Trace> rest = trace.retire(position, Trace::Kind::Deferred);
+  if (!program) return;
+  if (rest) {
+    rest->needs_all_outputs = program->needs_all_outputs;
+    compute_kept_values(lock, *rest);
+  }
+  const Unlocked unlocked(lock);
+  device.queue.throttle();
+}
+
+void flush_in_passing(Lock& lock, Trace& trace, size_t position) {
+  try {
+    flush(lock, trace, position);
+  } catch (const Error& error) {
+    if (!trace.is_anothers() || error.kind() == Error::Kind::Distributed) throw;
+  }
+}
+
+void materialize_alone(Lock& lock, const ArrayRef& array) {
+  const std::shared_ptr<Trace> trace = array->producer->trace->shared_from_this();
+  run(lock, *trace, false, [&] { return ancestors({&array, 1}); });
+}
+
+void materialize(Lock& lock, const ArrayRef& array) {
+  while (array->pending()) {
+    const std::shared_ptr<Trace> trace = array->producer->trace->shared_from_this();
+    if (trace->needs_all_outputs) *trace->needs_all_outputs = true;
+    if (trace->kind() == Trace::Kind::Failed) {
+      materialize_alone(lock, array);
+    } else {
+      flush(lock, *trace, trace->end());
+    }
+  }
+}
+
+}  // namespace torch_tpu::execution

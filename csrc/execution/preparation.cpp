@@ -1,0 +1,96 @@
+#include "execution/preparation.h"
+
+#include "graph/pipeline.h"
+#include "ops/collectives.h"
+#include "trace/to_graph.h"
+
+namespace torch_tpu::execution {
+namespace {
+
+// All that is needed once the lock is given up.
+struct Job {
+  std::shared_ptr<Executor> executor;
+  std::shared_ptr<Program> program;
+  graph::Graph graph;
+  hlo::Dims replicas;
+  Buckets* buckets;  // null for exact code
+  bool sizes_are_changing, may_split;
+};
+
+// With the outputs of a sibling it has that one's structure, and can join its bucket.
+std::shared_ptr<Program> new_program(ProgramCache& programs, const Segment& segment) {
+  if (const std::shared_ptr<Program> sibling = programs.sibling(segment)) {
+    auto program = std::make_shared<Program>(segment, sibling->outputs);
+    program->needs_all_outputs = sibling->needs_all_outputs;
+    if (program->serves(segment)) return program;
+  }
+  return std::make_shared<Program>(segment, segment.outputs);
+}
+
+// Gives the program its code, unless it is to be split.
+Buckets::Verdict translate(const Job& job) {
+  Program& program = *job.program;
+  graph::Lowered lowered(graph::run_passes(job.graph, Runtime::get().dump_dir()),
+                         job.executor->target());
+  program.packing = lowered.translation.packing();
+  program.step_faults = lowered.step_faults;
+  if (const std::vector<Error>& faults = lowered.translation.faults(); !faults.empty())
+    program.faults = std::make_shared<std::vector<Error>>(faults);
+
+  Buckets::Verdict verdict;
+  if (job.buckets != nullptr)
+    verdict = job.buckets->place(job.graph, lowered, program, job.sizes_are_changing);
+  if (!job.may_split) verdict.splits.clear();
+  if (program.code || !verdict.splits.empty()) return verdict;
+  program.code =
+      std::make_shared<Code>(lowered.translation.builder(), lowered.results, lowered.donations);
+  if (!job.replicas.empty()) {
+    program.code->source.replicas = job.replicas;
+    program.code->digest = Digest().add(program.code->source.text).add(job.replicas);
+  }
+  return verdict;
+}
+
+// With neither a program nor splits, padding has made it too large.
+Prepared build(const Job& job, const Device& device) {
+  const Buckets::Verdict verdict = translate(job);
+  if (!verdict.splits.empty()) return {.splits = verdict.splits};
+  try {
+    job.executor->load(*job.program, job.graph, device);
+  } catch (const Error& error) {
+    if (!job.program->fit || error.kind() != Error::Kind::OutOfMemory) throw;
+    return {};
+  }
+  if (verdict.keep) verdict.keep();
+  return {.has_program = true};
+}
+
+}  // namespace
+
+Prepared prepare(Lock& lock, const Segment& segment, const Device& device, bool may_split) {
+  const std::shared_ptr<Executor> executor = Executor::current();
+  ProgramCache& programs = executor->programs;
+  const Digest digest = segment.digests.back();
+  const std::shared_ptr<Program> program = new_program(programs, segment);
+  const bool exact = segment.peers || programs.deserves_exact_code(segment);
+  const Job job{.executor = executor,
+                .program = program,
+                .graph = to_graph(segment, program->outputs),
+                .replicas = segment.peers ? segment.peers->devices : hlo::Dims{},
+                .buckets = exact ? nullptr : executor->buckets(),
+                .sizes_are_changing = programs.sizes_are_changing(),
+                .may_split = may_split};
+  Prepared prepared;
+  {
+    const Unlocked unlocked(lock);
+    prepared = build(job, device);
+  }
+  if (prepared.has_program) {
+    programs.insert(digest, program);
+  } else if (prepared.splits.empty()) {
+    programs.note_too_large_to_pad(digest);
+  }
+  return prepared;
+}
+
+}  // namespace torch_tpu::execution

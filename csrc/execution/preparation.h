@@ -1,0 +1,17 @@
+// Makes the program of a segment: graph, passes, lowering, padding and compile.
+#pragma once
+
+#include "execution/executor.h"
+
+namespace torch_tpu::execution {
+
+struct Prepared {
+  bool has_program = false;  // which is in the executor's cache
+  /// If there are any, the positions at which to split the segment instead.
+  std::vector<size_t> splits;
+};
+
+/// It gives the lock up once it has the graph, and the segment is then no longer valid.
+Prepared prepare(Lock& lock, const Segment& segment, const Device& device, bool may_split);
+
+}  // namespace torch_tpu::execution

@@ -1,0 +1,71 @@
+#include "execution/program.h"
+
+#include <algorithm>
+
+#include "runtime/memory_pressure.h"
+
+namespace torch_tpu::execution {
+namespace {
+
+std::string describe(const Segment& segment) {
+  if (segment.peers && segment.nodes.size() == 1) return segment.nodes[0]->operation->name;
+  const auto bytes = [](const Node* node) { return node->operation->results[0].bytes(); };
+  const ops::Operation& largest = *(*std::ranges::max_element(segment.nodes, {}, bytes))->operation;
+  return str("a program of ", segment.nodes.size(), " op(s), whose largest result is ",
+             largest.name, " of shape ", largest.results[0].dims, ',');
+}
+
+bool can_serve(const Program& program, const Segment& segment) {
+  int64_t unwanted_bytes = 0;
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    if (!std::ranges::binary_search(segment.outputs, program.outputs[i])) {
+      unwanted_bytes += program.output_bytes[i];
+    }
+  }
+  // It was compiled while hooks kept the activations, say.
+  if (unwanted_bytes > program.spare_bytes) return false;
+  return std::ranges::all_of(segment.outputs, [&](uint32_t index) {
+    const Array& output = *segment.values[index];
+    return std::ranges::binary_search(program.outputs, index) ||
+           (!*program.needs_all_outputs && output.references == output.holders + output.uses);
+  });
+}
+
+}  // namespace
+
+PJRT_Buffer* ScalarBuffer::on(int device, std::vector<uint32_t> words) {
+  if (device != device_ || words != words_) {
+    buffer_ =
+        upload_with_room(device, {hlo::DType::U32, {std::ssize(words)}}, pjrt::HostData::of(words));
+    words_ = std::move(words);
+    device_ = device;
+  }
+  return buffer_.get();
+}
+
+Code::Code(const hlo::Builder& builder, const hlo::Values& results,
+           const std::vector<std::string>& donations)
+    : source{builder.text(results), builder.function({}).arguments.size()} {
+  for (int64_t i = 0; i < std::ssize(donations); ++i) {
+    if (!donations[i].empty()) donated.push_back(i);
+  }
+}
+
+Program::Program(const Segment& segment, std::vector<graph::Slot> returned)
+    : name(std::make_shared<std::string>(describe(segment))),
+      shapeless_hash(segment.shapeless_hashes().back()),
+      outputs(std::move(returned)) {
+  for (const Array* input : segment.inputs) spare_bytes += input->type->bytes();
+  std::vector<int64_t> bytes;
+  for (const Node* node : segment.nodes) {
+    for (const hlo::Type& type : node->operation->results) bytes.push_back(type.bytes());
+  }
+  for (int64_t each : bytes) spare_bytes += each / 16;
+  for (graph::Slot output : outputs) output_bytes.push_back(bytes[output]);
+}
+
+bool Program::serves(const Segment& segment) const {
+  return outputs == segment.outputs || (segment.is_adaptable_step() && can_serve(*this, segment));
+}
+
+}  // namespace torch_tpu::execution

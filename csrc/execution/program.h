@@ -1,0 +1,86 @@
+// A segment, translated and compiled.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "bounds/padding.h"
+#include "graph/lowering.h"
+#include "runtime/compiler.h"
+#include "trace/segment.h"
+
+namespace torch_tpu::execution {
+
+using namespace trace;  // NOLINT(*-using-namespace)
+
+/// An argument of 32-bit words. Those of the last launch need no second transfer.
+class ScalarBuffer {
+ public:
+  PJRT_Buffer* on(int device, std::vector<uint32_t> words);
+
+ private:
+  int device_ = -1;
+  std::vector<uint32_t> words_;
+  pjrt::Buffer buffer_;
+};
+
+/// What the device runs. The programs of one bucket share it.
+struct Code {
+  Code(const hlo::Builder& builder, const hlo::Values& results,
+       const std::vector<std::string>& donations);
+
+  Source source;                 // its text only until it is compiled
+  Digest digest;                 // of that, if it has collectives
+  std::vector<int64_t> donated;  // indices into the segment's inputs
+  std::shared_ptr<const LoadedProgram> loaded;
+  std::mutex loading;  // replicas in one process share their code
+  ScalarBuffer scalars, lengths;
+};
+
+/// How one set of sizes lies in the buffers of a bucket.
+struct Fit {
+  /// Null for an array that fills its buffer.
+  std::vector<std::shared_ptr<const bounds::Padding>> inputs, outputs;
+  std::vector<uint32_t> lengths;  // the last argument, if there are any
+  int64_t useful_work = 0, padding_work = 0;
+
+  bool is_loose = false;  // as in bounds::Family::Place
+  /// Whether its family has come to rest at these sizes, which then deserve exact code.
+  bool settled = false;
+  int64_t launches = 0, family_launches_before = 0;
+};
+
+struct Program {
+  /// It returns the segment's values at `outputs`, and has no code yet.
+  Program(const Segment& segment, std::vector<graph::Slot> outputs);
+
+  /// The program of a training step may return other values than the segment's outputs, since the
+  /// gradients and logits that are alive at a log line are mostly not where the loop comes round.
+  /// It leaves out only values that nothing but storages refer to.
+  bool serves(const Segment& segment) const;
+
+  /// Says what the program is, for errors.
+  std::shared_ptr<const std::string> name;
+  Digest shapeless_hash;
+  std::vector<graph::Slot> outputs;  // the flag comes after them
+  std::vector<int64_t> output_bytes;
+  /// How many bytes of outputs it may return for nothing: about those of gradients and logits.
+  int64_t spare_bytes = 0;
+  ops::Packing packing;
+  std::shared_ptr<const std::vector<Error>> faults;  // null if there is no flag
+  int32_t step_faults = 0;                           // as in graph::Lowered
+  /// Set once a value that it left out had to be computed again.
+  std::shared_ptr<bool> needs_all_outputs = std::make_shared<bool>(false);
+
+  uint64_t described_in = 0;  // the watcher's epoch
+
+  std::shared_ptr<Code> code;
+  std::optional<Fit> fit;  // if the code is a bucket's
+  /// Those of all the programs that differ from it only in sizes.
+  std::shared_ptr<std::atomic<int64_t>> family_launches = std::make_shared<std::atomic<int64_t>>();
+};
+
+}  // namespace torch_tpu::execution

@@ -1,0 +1,86 @@
+#include "execution/program_cache.h"
+
+#include "runtime/runtime.h"
+
+namespace torch_tpu::execution {
+
+std::shared_ptr<Program> Variants::find(const Segment& segment) const {
+  for (const auto& program : programs_) {
+    if (program->outputs == segment.outputs) return program;
+  }
+  for (const auto& program : programs_) {
+    if (program->serves(segment)) return program;
+  }
+  return nullptr;
+}
+
+void Variants::insert(std::shared_ptr<Program> program) {
+  std::erase_if(programs_, [&](const auto& other) { return other->outputs == program->outputs; });
+  if (programs_.size() == policy::kProgramVariants) programs_.pop_back();
+  programs_.insert(programs_.begin(), std::move(program));
+}
+
+std::shared_ptr<Program> ProgramCache::find(const Segment& segment) {
+  for (Memo<Variants>* memo : {&exact_, &padded_}) {
+    const Variants* variants = memo->find(segment.digests.back());
+    if (auto program = variants == nullptr ? nullptr : variants->find(segment)) return program;
+  }
+  return nullptr;
+}
+
+std::shared_ptr<Program> ProgramCache::sibling(const Segment& segment) {
+  const Variants* variants = siblings_.find(segment.shapeless_hashes().back());
+  return variants == nullptr ? nullptr : variants->find(segment);
+}
+
+std::optional<size_t> ProgramCache::known_step_end(const Segment& segment) {
+  const std::vector<Node*>& nodes = segment.nodes;
+  for (size_t count = nodes.size() - 1; count >= segment.backward_end; --count) {
+    if (exact_.find(segment.digests[count - 1]) == nullptr &&
+        siblings_.find(segment.shapeless_hashes()[count - 1]) == nullptr) {
+      continue;
+    }
+    const Segment step({nodes.begin(), nodes.begin() + static_cast<ptrdiff_t>(count)});
+    return find(step) || sibling(step) ? std::optional(nodes[count]->position) : std::nullopt;
+  }
+  return std::nullopt;
+}
+
+void ProgramCache::insert(const Digest& digest, const std::shared_ptr<Program>& program) {
+  if (program->fit) siblings_[program->shapeless_hash].insert(program);
+  (program->fit ? padded_ : exact_)[digest].insert(program);
+}
+
+void ProgramCache::count_launch(Program& program) {
+  ++stats().launches;
+  exact_launches_in_a_row_ = program.fit ? 0 : exact_launches_in_a_row_ + 1;
+  const int64_t before = (*program.family_launches)++;
+  if (!program.fit) return;
+  Fit& fit = *program.fit;
+  ++stats().padded_launches;
+  stats().useful_flops += fit.useful_work;
+  stats().padding_flops += fit.padding_work;
+  if (fit.launches == 0) fit.family_launches_before = before;
+  if (++fit.launches < policy::kFrequentLaunches) return;
+  fit.settled = before - fit.family_launches_before < 2 * std::exchange(fit.launches, 0);
+}
+
+bool ProgramCache::outdated(const Program& program) {
+  return program.fit &&
+         (program.fit->settled ||
+          (program.fit->is_loose && *program.family_launches >= policy::kFrequentLaunches));
+}
+
+bool ProgramCache::deserves_exact_code(const Segment& segment) {
+  const std::shared_ptr<Program> padded = find(segment);
+  return (padded && padded->fit && padded->fit->settled) ||
+         too_large_to_pad_.find(segment.digests.back()) != nullptr;
+}
+
+void ProgramCache::forget_sizes() {
+  padded_.clear();
+  siblings_.clear();
+  exact_launches_in_a_row_ = policy::kSteadyLaunches;
+}
+
+}  // namespace torch_tpu::execution

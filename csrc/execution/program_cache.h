@@ -1,0 +1,46 @@
+// The programs that are ready to launch, and how often they are. It needs the global lock.
+#pragma once
+
+#include "base/memo.h"
+#include "base/policy.h"
+#include "execution/program.h"
+
+namespace torch_tpu::execution {
+
+/// Programs of the same nodes, which return different values.
+class Variants {
+ public:
+  std::shared_ptr<Program> find(const Segment& segment) const;
+  void insert(std::shared_ptr<Program> program);
+
+ private:
+  std::vector<std::shared_ptr<Program>> programs_;
+};
+
+class ProgramCache {
+ public:
+  std::shared_ptr<Program> find(const Segment& segment);
+  /// A padded program of other sizes that would serve the segment with the values that it returns.
+  std::shared_ptr<Program> sibling(const Segment& segment);
+  /// Where a training segment begins with a step that is compiled already, and goes on with
+  /// metrics, say, the position at which that step ends. It begins another walk.
+  std::optional<size_t> known_step_end(const Segment& segment);
+  void insert(const Digest& digest, const std::shared_ptr<Program>& program);
+
+  void count_launch(Program& program);
+  bool sizes_are_changing() const { return exact_launches_in_a_row_ < policy::kSteadyLaunches; }
+  /// Whether a padded program should be placed again, now that its family is better known.
+  static bool outdated(const Program& program);
+  bool deserves_exact_code(const Segment& segment);
+  void note_too_large_to_pad(const Digest& digest) { too_large_to_pad_.insert(digest, true); }
+  void forget_sizes();
+
+ private:
+  Memo<Variants> exact_{policy::kLoadedPrograms};
+  Memo<Variants> padded_{policy::kPaddedPrograms};
+  Memo<Variants> siblings_{policy::kFollowedPrograms};  // by shapeless hash
+  Memo<bool> too_large_to_pad_{policy::kFollowedPrograms};
+  int64_t exact_launches_in_a_row_ = policy::kSteadyLaunches;
+};
+
+}  // namespace torch_tpu::execution

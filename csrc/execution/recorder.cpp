@@ -1,0 +1,117 @@
+#include "execution/recorder.h"
+
+#include <algorithm>
+
+#include "execution/executor.h"
+#include "execution/thread_traces.h"
+#include "runtime/events.h"
+#include "trace/capture.h"
+#include "trace/segment_ends.h"
+
+namespace torch_tpu::execution {
+namespace {
+
+// Computes what the call needs from other traces, and waits while another thread launches this one.
+void await_operands(Lock& lock, Device& device, const Trace& trace, const Call& call) {
+  while (true) {
+    device.launched.wait(lock, [&] { return device.launching != &trace; });
+    Array* value = call.foreign_value(&trace);
+    if (value == nullptr) return;
+    materialize(lock, ArrayRef(value));
+  }
+}
+
+void admit(const Call& call, const Device& device) {
+  Executor& executor = *Executor::current();
+  for (const auto views : {call.operands, call.results}) {
+    for (const View& view : views) {
+      executor.check_fits(view, device);
+      executor.touch(*view.storage);
+    }
+  }
+}
+
+// Launches the segments that the call ends, and then has `add_nodes` record it.
+void take(const Call& call, const auto& add_nodes) {
+  if (const Capture* capture = Capture::current()) {
+    const Lock lock = global_lock();
+    if (call.foreign_value(&capture->trace()) != nullptr)
+      Capture::forbid("uses a tensor that it was not given");
+    add_nodes(Recording(capture->trace(), capture->origin(call.origin.site)));
+    return;
+  }
+  Device& device = Runtime::get().device(call.device());
+  const EventScope events;
+  const EagerMode mode = eager_mode().load(std::memory_order_relaxed);
+  {
+    Lock lock = global_lock();
+    admit(call, device);
+    const std::shared_ptr<Trace> trace = choose_trace(lock, call);
+    for (const SegmentRule rule : kSegmentRules) {
+      for (size_t position : rule(*trace, call)) flush(lock, *trace, position);
+    }
+    await_operands(lock, device, *trace, call);
+    observe(*trace, call);
+    add_nodes(Recording(*trace, call.origin));
+    if (mode != EagerMode::DeferAndFuse) flush(lock, *trace, trace->end());
+  }
+  if (mode == EagerMode::DeferNeverAndLaunchBlocking) device.queue.drain();
+}
+
+}  // namespace
+
+void check_fits(const View& view) {
+  const Device& device = Runtime::get().device(view.storage->device());
+  const Lock lock = global_lock();
+  Executor::current()->check_fits(view, device);
+}
+
+void record(const std::shared_ptr<const ops::Operation>& operation, std::span<const View> operands,
+            std::span<const Scalar> scalars, std::span<const View> results, const Origin& origin) {
+  const Call call{operation.get(), operation->shapeless_hash, operands, results, origin};
+  take(call, [&](const Recording& recording) { recording.apply(operation, call, scalars); });
+}
+
+void copy(const View& to, const View& from, const Origin& origin) {
+  const Digest kind = Digest().add(to.sizes.size()).add(static_cast<uint64_t>(to.dtype));
+  take({nullptr, kind.high, {&from, 1}, {&to, 1}, origin},
+       [&](const Recording& recording) { recording.copy(to, from); });
+}
+
+void run_alone(const std::shared_ptr<const ops::Operation>& operation, const View& operand,
+               const View& result, const Origin& origin) {
+  Capture::forbid("has a collective");
+  const Call call{operation.get(), operation->shapeless_hash, {&operand, 1}, {&result, 1}, origin};
+  const EventScope events;
+  Device& device = Runtime::get().device(call.device());
+  Lock lock = global_lock();
+  Executor::current()->touch(*operand.storage);
+  const std::shared_ptr<Trace> trace = choose_trace(lock, call);
+  await_operands(lock, device, *trace, call);
+  const ArrayRef value = Recording(*trace, origin).read(operand);
+  materialize(lock, value);
+  const std::shared_ptr<Trace> own = Trace::make(call.device(), Trace::Kind::Alone);
+  const Origin outside;
+  const ArrayRef computed(
+      Recording(*own, outside).add(operation, std::array{value.get()}, {}).results[0]);
+  flush(lock, *own, own->end());
+  result.storage->assign(computed.get());
+}
+
+std::optional<size_t> begin_optimizer_step(int device, StepTicket ticket) {
+  const Lock lock = global_lock();
+  if (!Executor::current()->computes() || Capture::current() != nullptr) return std::nullopt;
+  Trace& trace = *thread_trace(device);
+  trace.optimizer_steps.push_back({trace.end(), trace.end() + 1, ticket, false});
+  return trace.end();
+}
+
+void end_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes_state) {
+  const Lock lock = global_lock();
+  Trace& trace = *thread_trace(device);
+  std::erase_if(trace.optimizer_steps, [&](const auto& step) { return step.ticket == ticket; });
+  if (trace.end() > std::max(begin, trace.begin()))
+    trace.optimizer_steps.push_back({begin, trace.end(), ticket, makes_state});
+}
+
+}  // namespace torch_tpu::execution

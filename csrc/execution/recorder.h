@@ -1,0 +1,33 @@
+// Takes calls from the PyTorch side. Each function takes the global lock itself.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "runtime/undone_steps.h"
+#include "trace/view.h"
+
+namespace torch_tpu::execution {
+
+using namespace trace;  // NOLINT(*-using-namespace)
+
+/// Throws if the view's storage is larger than its device's memory.
+void check_fits(const View& view);
+
+/// Defers `operation` on `operands`, and writes its results to `results`.
+void record(const std::shared_ptr<const ops::Operation>& operation, std::span<const View> operands,
+            std::span<const Scalar> scalars, std::span<const View> results, const Origin& origin);
+
+/// Launches a collective at once, as a program that holds nothing else. `result` is a new tensor.
+void run_alone(const std::shared_ptr<const ops::Operation>& operation, const View& operand,
+               const View& result, const Origin& origin);
+
+/// Copies within one device, converting and broadcasting.
+void copy(const View& to, const View& from, const Origin& origin);
+
+/// This thread's ops between the two calls are one step of an optimizer, which is to hear if it is
+/// undone. The first gives `begin`, or nothing while ops are not recorded to be run.
+std::optional<size_t> begin_optimizer_step(int device, StepTicket ticket);
+void end_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes_state);
+
+}  // namespace torch_tpu::execution

@@ -1,0 +1,92 @@
+#include "execution/repadding.h"
+
+#include "base/interruption.h"
+#include "base/memo.h"
+#include "base/policy.h"
+#include "runtime/memory_pressure.h"
+#include "runtime/runtime.h"
+
+namespace torch_tpu::execution {
+namespace {
+
+using bounds::Padding;
+
+// A move goes through the host, which needs no program, until it deserves one.
+struct Move {
+  int64_t times = 0, bytes = 0;
+  std::shared_ptr<const LoadedProgram> program;
+
+  bool deserves_program() const {
+    return times > policy::kMostHostRepaddings || bytes > policy::kMostHostRepaddingBytes;
+  }
+};
+
+Memo<Move>& moves() {
+  static auto& all = *new Memo<Move>(policy::kRepaddingPrograms);
+  return all;
+}
+
+[[maybe_unused]] const auto move_unloader = unloaders().emplace_back(+[] { moves().clear(); });
+
+bool same(const std::shared_ptr<const Padding>& a, const std::shared_ptr<const Padding>& b) {
+  return a == b || (a && b && *a == *b);
+}
+
+pjrt::Buffer move(const Array& array, const Padding& to, int device) {
+  Runtime& runtime = Runtime::get();
+  const hlo::Type& type = *array.type;
+  const Padding from = array.padding ? *array.padding : Padding::none(type.dims);
+  Digest key = Digest().add(static_cast<uint64_t>(type.dtype)).add(from.bounds).add(to.bounds);
+  if (from.lengths != to.lengths) key.add(from.lengths).add(to.lengths);
+  Move& move = moves()[key];
+  ++move.times;
+  move.bytes += type.bytes();
+
+  const Uninterrupted holding_the_lock;
+  if (!move.deserves_program()) {
+    if (!array.uploaded) ++stats().host_syncs;
+    std::vector<std::byte> bytes(type.bytes());
+    runtime.device(device).queue.await_collectives();
+    read(array, bytes);
+    return upload_with_room(device, {type.dtype, to.bounds},
+                            pjrt::HostData::of(to.apply(type.dtype, bytes)));
+  }
+  if (!move.program) {
+    move.program = runtime.compiler().compile({repadding_program(type.dtype, from, to), 1});
+  }
+  ++stats().launches;
+  return with_room(device, [&, program = move.program] {
+    const std::array arguments{array.buffer.get()};
+    return std::move(
+        program->executable.launch(runtime.device(device).handle, arguments, {}, 1).outputs[0]);
+  });
+}
+
+}  // namespace
+
+bool needs_move(const std::shared_ptr<const Padding>& padding, const Array& array) {
+  return !same(padding, array.padding) &&
+         !(array.repadded && same(padding, array.repadded->padding));
+}
+
+const pjrt::Buffer& buffer_with(const std::shared_ptr<const Padding>& padding, Array& array,
+                                int device) {
+  if (same(padding, array.padding)) return array.buffer;
+  if (needs_move(padding, array)) {
+    pjrt::Buffer moved = move(array, padding ? *padding : Padding::none(array.type->dims), device);
+    array.repadded = std::make_unique<Array::Repadded>(Array::Repadded{padding, std::move(moved)});
+  }
+  return array.repadded->buffer;
+}
+
+void read(const Array& array, std::span<std::byte> destination) {
+  if (!array.padding) {
+    array.buffer.read(destination);
+    return;
+  }
+  std::vector<std::byte> padded(hlo::Type{array.type->dtype, array.padding->bounds}.bytes());
+  array.buffer.read(padded);
+  array.padding->strip(padded, destination);
+}
+
+}  // namespace torch_tpu::execution

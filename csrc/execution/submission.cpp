@@ -1,0 +1,243 @@
+#include "execution/submission.h"
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_set>
+
+#include "execution/repadding.h"
+#include "ops/collectives.h"
+#include "runtime/events.h"
+#include "runtime/memory_pressure.h"
+#include "runtime/runtime.h"
+#include "trace/to_graph.h"
+
+namespace torch_tpu::execution {
+namespace {
+
+// The inputs that the program would donate and that are still needed: outside the segment, or by an
+// output that the program leaves pending. A copy in another padding is not donated either.
+std::vector<int64_t> withheld(const Program& program, const Segment& segment,
+                              std::span<PJRT_Buffer* const> arguments) {
+  std::unordered_set<const Array*> needed;
+  if (program.outputs != segment.outputs) {
+    const auto stays_pending = [&](const Array* array) {
+      return array->pending() && !std::ranges::binary_search(program.outputs, array->slot);
+    };
+    for (uint32_t index : segment.outputs) needed.insert(segment.values[index]);
+    for (const Node* node : std::views::reverse(segment.nodes)) {
+      if (std::ranges::any_of(node->results, [&](const Array* result) {
+            return result != nullptr && needed.contains(result) && stays_pending(result);
+          })) {
+        needed.insert(node->operands.begin(), node->operands.end());
+      }
+    }
+  }
+  std::vector<int64_t> kept;
+  for (int64_t index : program.code->donated) {
+    const Array* input = segment.inputs[index];
+    if (!Segment::is_private(*input) || needed.contains(input) ||
+        arguments[index] != input->buffer.get())
+      kept.push_back(index);
+  }
+  return kept;
+}
+
+const std::shared_ptr<const bounds::Padding>& padding_of(const Program& program, size_t input) {
+  static const std::shared_ptr<const bounds::Padding> none;
+  return program.fit ? program.fit->inputs[input] : none;
+}
+
+// What one launch is given. It borrows the code's words, which a launch on another device would
+// otherwise replace while the lock is away.
+struct Arguments {
+  Arguments(const Program& program, const Segment& segment, int device)
+      : code(*program.code),
+        scalars(std::exchange(code.scalars, {})),
+        lengths(std::exchange(code.lengths, {})) {
+    buffers.reserve(code.source.arguments);
+    for (Array* input : segment.inputs)
+      buffers.push_back(buffer_with(padding_of(program, buffers.size()), *input, device).get());
+    if (!program.packing.uses().empty())
+      buffers.push_back(scalars.on(device, program.packing.pack(segment.scalars)));
+    if (program.fit && !program.fit->lengths.empty())
+      buffers.push_back(lengths.on(device, program.fit->lengths));
+    kept = withheld(program, segment, buffers);
+    inputs = std::vector<ArrayRef>(segment.inputs.begin(),
+                                   segment.inputs.end());  // after that has counted
+  }
+  Arguments(const Arguments&) = delete;
+  Arguments& operator=(const Arguments&) = delete;
+  ~Arguments() {
+    code.scalars = std::move(scalars);
+    code.lengths = std::move(lengths);
+  }
+
+  bool intact() const {
+    return std::ranges::none_of(inputs, [](const auto& input) { return input->buffer.deleted(); });
+  }
+
+  Code& code;
+  ScalarBuffer scalars, lengths;
+  std::vector<ArrayRef> inputs;
+  std::vector<PJRT_Buffer*> buffers;
+  std::vector<int64_t> kept;  // those that are not donated after all
+};
+
+// The plugin may block, and other ranks may be threads of this process, so the lock is given up.
+// Meanwhile nothing else is launched on the device, and nothing is recorded in the trace.
+class Launching {
+ public:
+  Launching(Lock& lock, Device& device, const Trace& trace) : device_(device) {
+    device.launching = &trace;
+    unlocked_.emplace(lock);
+  }
+  Launching(const Launching&) = delete;
+  Launching& operator=(const Launching&) = delete;
+  ~Launching() {
+    unlocked_.reset();
+    device_.launching = nullptr;
+    device_.launched.notify_all();
+  }
+
+ private:
+  Device& device_;
+  std::optional<Unlocked> unlocked_;
+};
+
+struct Started {
+  pjrt::LoadedExecutable::Launch launch;
+  bool made_room = false;
+};
+
+// Without the lock. It tries once more if memory runs out before any input has been taken.
+Started start(const Program& program, const Arguments& arguments, int device, int launch_id) {
+  const LoadedProgram& loaded = *program.code->loaded;
+  int64_t bytes = loaded.memory.total() - loaded.memory.arguments;
+  for (int64_t index : arguments.kept) bytes += arguments.inputs[index]->type->bytes();
+  const auto attempt = [&] {
+    check_room(device, bytes);
+    return loaded.executable.launch(Runtime::get().device(device).handle, arguments.buffers,
+                                    arguments.kept,
+                                    program.outputs.size() + (program.faults ? 1 : 0), launch_id);
+  };
+  try {
+    return {attempt()};
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::OutOfMemory || !arguments.intact()) throw;
+  }
+  make_room(device, Holding::Nothing);
+  return {attempt(), true};
+}
+
+// The thread hears of the errors behind the inputs that other threads have made.
+void inherit_faults(Queue& queue, const Segment& segment, ThreadId thread) {
+  Provenance shared;
+  for (const Array* input : segment.inputs) {
+    const Provenance& source = input->provenance;
+    if (source.thread != shared.thread || source.until > shared.until)
+      queue.share(shared = source, thread);
+  }
+}
+
+}  // namespace
+
+bool await_moved_inputs(Lock& lock, const Program& program, const Segment& segment, int device) {
+  std::vector<pjrt::Event> awaited;
+  for (size_t i = 0; i < segment.inputs.size(); ++i) {
+    if (needs_move(padding_of(program, i), *segment.inputs[i]) && !segment.inputs[i]->uploaded) {
+      pjrt::Event ready = segment.inputs[i]->buffer.ready_event();
+      if (!ready.ready()) awaited.push_back(std::move(ready));
+    }
+  }
+  if (awaited.empty()) return false;
+  const Unlocked unlocked(lock);
+  Runtime::get().device(device).queue.await_collectives();
+  for (const pjrt::Event& ready : awaited) ready.wait();
+  return true;
+}
+
+bool submit(Lock& lock, Program& program, const Segment& segment, Trace& trace, size_t steps) {
+  Device& device = Runtime::get().device(trace.device());
+  std::optional<Event> event;
+  if (const uint64_t epoch = watcher().epoch; epoch != 0) {
+    event = {.kind = "launch",
+             .name = *program.name,
+             .start = Event::now(),
+             .shapeless_hash = program.shapeless_hash.high,
+             .training = segment.backward_end > 0};
+    if (std::exchange(program.described_in, epoch) != epoch)
+      event->describe(to_graph(segment, program.outputs));
+  }
+  const ThreadId thread = trace.active() ? trace.thread() : caller();
+  inherit_faults(device.queue, segment, thread);
+  const Arguments arguments(program, segment, trace.device());
+  const std::vector<ArrayRef> outputs = segment.hold(program.outputs);
+  const std::vector<Node*> pinned = segment.pinned();
+  const bool awaits_update = program.faults && std::ranges::any_of(segment.nodes, &Node::taped) &&
+                             !segment.updates_parameters();
+
+  Started started;
+  try {
+    const Launching launching(lock, device, trace);
+    const int launch_id =
+        segment.peers ? segment.peers->meet(program.code->digest, *program.name) : 0;
+    started = start(program, arguments, trace.device(), launch_id);
+  } catch (const Error& error) {
+    const auto failure = std::make_shared<Error>(
+        error.kind(), str(*program.name, " could not be launched: ", error.what()));
+    // With its inputs intact the work can stay pending. Otherwise nothing can compute it.
+    if (!arguments.intact()) {
+      for (Node* node : pinned) node->unpin();
+      for (const ArrayRef& output : outputs) {
+        if (output) output->resolve({}, failure);
+      }
+    }
+    throw Error(*failure);
+  }
+  pjrt::LoadedExecutable::Launch& launched = started.launch;
+  if (event) {
+    report_when_done(launched.done, *program.name);
+    report(std::move(*event));
+  }
+  const int64_t bytes = program.code->loaded->memory.total();
+  if (bytes > device.largest_launch_bytes) device.largest_launch_bytes = bytes;
+
+  Queue::Task task{.done = std::move(launched.done),
+                   .name = program.name,
+                   .faults = program.faults,
+                   .audience = Audience(thread),
+                   .step_faults = program.step_faults};
+  if (segment.peers) task.timeout = segment.peers->timeout;
+  // The checks of a deferred trace have been reported once already.
+  const bool checked = program.faults && trace.kind() != Trace::Kind::Deferred;
+  if (checked) task.flag = std::move(launched.outputs.back());
+  task.donated.reserve(program.code->donated.size());
+  for (int64_t index : program.code->donated) {
+    if (!std::ranges::binary_search(arguments.kept, index))
+      task.donated.push_back(arguments.inputs[index]->give_up_buffer());
+  }
+  stats().donated_buffers += std::ssize(task.donated);
+
+  // No guard covers the gradients that a later launch applies, or an optimizer's first state.
+  bool unguarded = awaits_update && steps == 0;
+  steps = std::min(steps, trace.optimizer_steps.size());  // its thread may have ended one meanwhile
+  for (const Trace::OptimizerStep& step : trace.optimizer_steps | std::views::take(steps)) {
+    task.steps.push_back(step.ticket);
+    unguarded |= step.makes_state;
+  }
+  trace.optimizer_steps.erase(trace.optimizer_steps.begin(),
+                              trace.optimizer_steps.begin() + static_cast<ptrdiff_t>(steps));
+  const uint64_t until = device.queue.push(std::move(task));
+  if (checked && unguarded) trace.unverified_until = until;
+
+  for (Node* node : pinned) node->unpin();
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!outputs[i]) continue;
+    if (program.fit) outputs[i]->padding = program.fit->outputs[i];
+    outputs[i]->provenance = {thread, until};
+    outputs[i]->resolve(std::move(launched.outputs[i]));
+  }
+  return started.made_room;
+}
+
+}  // namespace torch_tpu::execution

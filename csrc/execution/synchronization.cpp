@@ -1,0 +1,65 @@
+#include "execution/synchronization.h"
+
+#include <unordered_set>
+
+#include "execution/thread_traces.h"
+#include "runtime/events.h"
+#include "runtime/runtime.h"
+
+namespace torch_tpu::execution {
+namespace {
+
+void flush_traces(int device, bool only_with_checks) {
+  const EventScope events;
+  Runtime::get().device(device);
+  Lock lock = global_lock();
+  for (const std::shared_ptr<Trace>& trace : Trace::active_on(device)) {
+    if (!only_with_checks || trace->has_checks()) flush_in_passing(lock, *trace, trace->end());
+  }
+}
+
+}  // namespace
+
+void synchronize(int device) {
+  const EventScope events("wait", "synchronize");
+  ++stats().host_syncs;
+  flush_traces(device, false);
+  Runtime::get().device(device).queue.drain();
+}
+
+void launch_pending(int device) { flush_traces(device, false); }
+
+void end_step(int device) {
+  Lock lock = global_lock();
+  const std::shared_ptr<Trace> trace = thread_trace(device);
+  if (trace->history.backward_end <= trace->begin()) flush(lock, *trace, trace->end());
+}
+
+void finish(int device) {
+  Queue& queue = Runtime::get().device(device).queue;
+  try {
+    flush_traces(device, true);
+  } catch (const Error&) {
+    queue.finish();
+    throw;
+  }
+  queue.finish();
+}
+
+int64_t pinned_bytes(int device) {
+  const Lock lock = global_lock();
+  std::unordered_set<const Array*> seen;
+  int64_t bytes = 0;
+  for (const std::shared_ptr<Trace>& trace : Trace::all()) {
+    if (trace->device() != device || trace->active()) continue;
+    for (const Node* node : trace->nodes_before(trace->end())) {
+      for (const Array* array : node->operands) {
+        if (array->buffer && array->holders == 0 && seen.insert(array).second)
+          bytes += array->type->bytes();
+      }
+    }
+  }
+  return bytes;
+}
+
+}  // namespace torch_tpu::execution

@@ -1,0 +1,109 @@
+#include "execution/transfers.h"
+
+#include <algorithm>
+
+#include "base/policy.h"
+#include "execution/executor.h"
+#include "execution/repadding.h"
+#include "execution/thread_traces.h"
+#include "runtime/events.h"
+#include "runtime/memory_pressure.h"
+#include "trace/capture.h"
+#include "trace/segment_ends.h"
+#include "trace/snapshot.h"
+
+namespace torch_tpu::execution {
+namespace {
+
+// The storage's value once it has been launched, or null if nothing was ever written.
+ArrayRef launched_value(Lock& lock, Storage& storage) {
+  Executor::current()->touch(storage);
+  ArrayRef value(storage.value());
+  if (!value) return value;
+  materialize(lock, value);
+  check_usable(*value.get());
+  Runtime::get().device(storage.device()).queue.share(value->provenance, caller());
+  return value;
+}
+
+}  // namespace
+
+void transfer(Storage& to, Storage& from) {
+  Capture::forbid("copies between devices");
+  const EventScope events("transfer", "between devices");
+  PJRT_Device* device = Runtime::get().device(to.device()).handle;
+  Lock lock = global_lock();
+  if (from.staged) {
+    to.share(from);
+  } else if (const ArrayRef value = launched_value(lock, from)) {
+    if (device == Runtime::get().device(from.device()).handle) {
+      to.share(from);
+      return;
+    }
+    pjrt::Buffer moved;
+    if (value->buffer)
+      moved = with_room(to.device(), [&] { return value->buffer.copy_to_device(device); });
+    const ArrayRef copy = ArrayRef::of(*value->type, std::move(moved), value->error);
+    copy->padding = value->padding;
+    to.assign(copy.get());
+  }
+}
+
+void upload(Storage& storage, const hlo::Type& type, const pjrt::HostData& source) {
+  const EventScope events("transfer", "to the device");
+  Runtime& runtime = Runtime::get();
+  // PyTorch loads and copies storages as bytes. On a TPU, a program that turned those into floats
+  // would be slow and would pad them many times over.
+  if (type.dtype == hlo::DType::U8 && type.rank() == 1) {
+    const auto* first = static_cast<const std::byte*>(source.data);
+    auto bytes = std::make_shared<std::vector<std::byte>>(first, first + type.bytes());
+    const Lock lock = global_lock();
+    storage.assign(nullptr);
+    storage.staged = std::move(bytes);
+    return;
+  }
+  pjrt::Buffer buffer = with_room(
+      storage.device(), [&] { return runtime.upload(storage.device(), type, source); },
+      Holding::Nothing);
+  if (type.bytes() >= policy::kLargeTransferBytes) {
+    Queue& queue = runtime.device(storage.device()).queue;
+    queue.push({buffer.ready_event(), std::make_shared<std::string>("a transfer")});
+    queue.throttle();
+  }
+  const Lock lock = global_lock();
+  const ArrayRef value = ArrayRef::of(type, std::move(buffer));
+  value->uploaded = true;
+  storage.assign(value.get());
+}
+
+void download(Storage& storage, std::byte* destination) {
+  Capture::forbid("reads a value from the device");
+  const EventScope events("wait", "read");
+  Queue& queue = Runtime::get().device(storage.device()).queue;
+  ++stats().host_syncs;
+  Lock lock = global_lock();
+  Executor::current()->touch(storage);
+  const bool aside = storage.pending() && is_aside(ArrayRef(storage.value()));
+  if (aside) materialize_alone(lock, ArrayRef(storage.value()));
+  ArrayRef value = launched_value(lock, storage);
+  if (value) value = Executor::current()->readable(storage, std::move(value));
+  const auto staged = storage.staged;
+  if (const std::shared_ptr<Trace> trace = thread_trace(storage.device());
+      trace->has_checks() && !aside) {
+    flush(lock, *trace, trace->end());
+  }
+
+  const Unlocked unlocked(lock);
+  queue.report(value ? &value->buffer : nullptr);
+  if (value && value->type->bytes() == storage.bytes()) {
+    read(*value.get(), {destination, static_cast<size_t>(storage.bytes())});
+    return;
+  }
+  std::vector<std::byte> bytes =
+      staged ? *staged : std::vector<std::byte>(value ? value->type->bytes() : 0);
+  if (value) read(*value.get(), bytes);
+  bytes.resize(storage.bytes());
+  std::ranges::copy(bytes, destination);
+}
+
+}  // namespace torch_tpu::execution

@@ -1,0 +1,18 @@
+// Values between the host and the devices. Each function takes the global lock itself.
+#pragma once
+
+#include "pjrt/client.h"
+#include "trace/storage.h"
+
+namespace torch_tpu::execution {
+
+/// Gives `to` the bytes of `from`, which is as large and on another device.
+void transfer(trace::Storage& to, trace::Storage& from);
+
+/// Gives a storage the host's elements, of which `type` covers all.
+void upload(trace::Storage& storage, const hlo::Type& type, const pjrt::HostData& source);
+
+/// Waits for all of a storage's bytes. Throws the errors that earlier work has found.
+void download(trace::Storage& storage, std::byte* destination);
+
+}  // namespace torch_tpu::execution

@@ -1,0 +1,96 @@
+#include "graph/lowering.h"
+
+#include <algorithm>
+#include <numeric>
+#include <unordered_map>
+
+#include "graph/sites.h"
+#include "graph/write_guards.h"
+
+namespace torch_tpu::graph {
+namespace {
+
+std::vector<std::string> exact_donations(const Graph& graph) {
+  std::vector<hlo::Type> input_types;
+  for (const Input& input : graph.inputs) input_types.push_back(input.type);
+  std::vector<hlo::Type> output_types;
+  for (Slot output : graph.outputs) output_types.push_back(graph.type(output));
+  return donations(graph, input_types, output_types);
+}
+
+void lower_node(const Node& node, ops::Translation& translation, std::span<const uint32_t> scalars,
+                Values& values) {
+  hlo::Values operands;
+  for (Slot slot : node.operands) operands.push_back(values[slot]);
+  std::vector<uint32_t> own;
+  for (uint32_t place : node.scalars) own.push_back(scalars[place]);
+  if (node.site != 0 && sites_in_programs()) translation.scope = site_label(node.site);
+  auto slot = node.results.begin();
+  for (hlo::Value result : ops::Op(*node.operation, translation, operands, own).lower()) {
+    if (result) values[*slot++] = result;
+  }
+}
+
+}  // namespace
+
+hlo::Values lower_inline(const Graph& graph, ops::Translation& translation, hlo::Values inputs,
+                         std::span<const uint32_t> scalars) {
+  Values values{std::move(inputs), hlo::Values(graph.types.size())};
+  for (const Node& node : graph.nodes) lower_node(node, translation, scalars, values);
+  hlo::Values outputs;
+  for (Slot output : graph.outputs) outputs.push_back(values[output]);
+  return outputs;
+}
+
+// An input that was written over is paired with its successor. XLA may place the other outputs in
+// inputs that are no longer used.
+std::vector<std::string> donations(const Graph& graph, const std::vector<hlo::Type>& input_types,
+                                   const std::vector<hlo::Type>& output_types) {
+  std::vector<std::string> attributes(graph.inputs.size());
+  std::vector<bool> paired(graph.outputs.size());
+  for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    const std::optional<size_t>& output = graph.inputs[i].successor;
+    if (!output || paired[*output] || output_types[*output] != input_types[i]) continue;
+    paired[*output] = true;
+    attributes[i] = str("tf.aliasing_output = ", *output, " : i32");
+  }
+  std::unordered_map<std::string, int> unpaired;
+  for (size_t i = 0; i < paired.size(); ++i) {
+    if (!paired[i]) ++unpaired[str(output_types[i])];
+  }
+  for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    if (attributes[i].empty() && graph.inputs[i].is_last_use && unpaired[str(input_types[i])]-- > 0)
+      attributes[i] = "jax.buffer_donor = true";
+  }
+  return attributes;
+}
+
+Lowered::Lowered(const Graph& graph, const ops::Target& target)
+    : translation(target), donations(exact_donations(graph)) {
+  hlo::Builder& builder = translation.builder();
+  for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    inputs.push_back(builder.parameter(graph.inputs[i].type, donations[i]));
+  }
+  std::vector<uint32_t> scalars(graph.scalar_count);
+  std::iota(scalars.begin(), scalars.end(), 0);
+  Values values{inputs, hlo::Values(graph.types.size())};
+  WriteGuards guards(graph, translation, values);
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    lower_node(graph.nodes[i], translation, scalars, values);
+    guards.after_node(i);
+    ends_.emplace_back(builder.value_count(), graph.nodes[i].position);
+  }
+  step_faults = static_cast<int32_t>(guards.step_checks());
+  for (Slot output : graph.outputs) results.push_back(values[output]);
+  if (!translation.faults().empty()) {
+    builder.set_location("");
+    results.push_back(translation.flag());
+  }
+}
+
+std::optional<size_t> Lowered::position_of(hlo::Value value) const {
+  const auto end = std::ranges::upper_bound(ends_, std::pair(value.id(), SIZE_MAX));
+  return end == ends_.end() ? std::nullopt : std::optional(end->second);
+}
+
+}  // namespace torch_tpu::graph

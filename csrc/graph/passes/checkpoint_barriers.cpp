@@ -1,0 +1,119 @@
+// Keeps apart the parts of a backward pass that repeat its forward pass, as activation
+// checkpointing does.
+//
+// XLA would merge such a part with the original, or schedule it early, and either way keep the
+// activations. One barrier over its sources and the gradients so far prevents both.
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+
+#include "graph/pipeline.h"
+#include "ops/translation.h"
+
+namespace torch_tpu::graph {
+namespace {
+
+struct Recomputation {
+  size_t begin, end;  // among the nodes
+  /// What it reads of the values from before the backward pass.
+  std::vector<Slot> sources;
+  /// What the backward pass has computed before it, and will still use.
+  std::vector<Slot> gradients;
+};
+
+std::vector<Recomputation> recomputations(const Graph& graph) {
+  const std::vector<Node>& nodes = graph.nodes;
+  std::vector<bool> of_backward(graph.types.size());
+  const auto from_backward = [&](Slot slot) { return !is_input(slot) && of_backward[slot]; };
+  std::vector<size_t> last_use(graph.types.size());
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (!nodes[i].backward) continue;
+    for (Slot operand : nodes[i].operands) {
+      if (from_backward(operand)) last_use[operand] = i;
+    }
+    for (Slot result : nodes[i].results) of_backward[result] = true;
+  }
+
+  std::vector<Recomputation> found;
+  std::vector<Slot> gradients;
+  for (size_t i = 0; i < nodes.size();) {
+    if (!nodes[i].recomputed) {
+      std::ranges::copy_if(nodes[i++].results, std::back_inserter(gradients), from_backward);
+      continue;
+    }
+    const size_t begin = i;
+    std::set<Slot> sources;
+    for (; i < nodes.size() && nodes[i].recomputed; ++i) {
+      for (Slot operand : nodes[i].operands) {
+        if (!from_backward(operand)) sources.insert(operand);
+      }
+    }
+    // A pass that is taped to its end is there for a second derivative, and repeats nothing.
+    if (i == nodes.size() || !nodes[i].backward || sources.empty()) continue;
+    std::erase_if(gradients, [&](Slot slot) { return last_use[slot] < begin; });
+    found.push_back({begin, i, {sources.begin(), sources.end()}, gradients});
+  }
+  return found;
+}
+
+void add_barrier(Graph& graph, std::vector<Slot> tied, const Node& next) {
+  auto operation = std::make_shared<ops::Operation>();
+  operation->name = "torch.utils.checkpoint";
+  operation->lower = [count = tied.size()](ops::Op& op) {
+    hlo::Values values;
+    while (values.size() < count) values.push_back(op.tensor(values.size()));
+    return hlo::optimization_barrier(values);
+  };
+  Node node{.operation = operation, .position = next.position, .backward = true, .forwards = true};
+  for (Slot slot : tied) {
+    operation->operands.push_back(graph.type(slot));
+    node.results.push_back(graph.types.size());
+    graph.types.push_back(operation->operands.back());
+  }
+  operation->results = operation->operands;
+  node.operands = std::move(tied);
+  graph.nodes.push_back(std::move(node));
+}
+
+Graph checkpoint_barriers(const Graph& graph) {
+  const std::vector<Recomputation> repeats = recomputations(graph);
+  Graph result = graph;
+  if (repeats.empty()) return result;
+  result.nodes.clear();
+
+  // A gradient has its new name from its barrier on, and a source only within its recomputation.
+  std::unordered_map<Slot, Slot> gradients, sources;
+  const auto rename = [](const std::unordered_map<Slot, Slot>& names, Slot& slot) {
+    if (const auto found = names.find(slot); found != names.end()) slot = found->second;
+  };
+  auto repeat = repeats.begin();
+  auto write = result.checked_writes.begin();
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    Node node = graph.nodes[i];
+    if (repeat != repeats.end() && i == repeat->end) {
+      sources.clear();
+      ++repeat;
+    } else if (repeat != repeats.end() && i == repeat->begin) {
+      std::vector<Slot> tied = repeat->sources;
+      for (Slot slot : repeat->gradients) rename(gradients, tied.emplace_back(slot));
+      add_barrier(result, std::move(tied), node);
+      auto next = result.nodes.back().results.begin();
+      for (Slot slot : repeat->sources) sources[slot] = *next++;
+      for (Slot slot : repeat->gradients) gradients[slot] = *next++;
+    }
+    for (Slot& operand : node.operands) {
+      rename(sources.contains(operand) ? sources : gradients, operand);
+    }
+    for (Slot slot : node.results) {
+      if (write != result.checked_writes.end() && write->value == slot)
+        rename(gradients, write++->before);
+    }
+    result.nodes.push_back(std::move(node));
+  }
+  for (Slot& output : result.outputs) rename(gradients, output);
+  return result;
+}
+PASS(100, checkpoint_barriers);
+
+}  // namespace
+}  // namespace torch_tpu::graph

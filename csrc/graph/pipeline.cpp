@@ -1,0 +1,27 @@
+#include "graph/pipeline.h"
+
+#include "graph/dump.h"
+
+namespace torch_tpu::graph {
+
+Graph Pass::operator()(const Graph& graph, const std::string& dump_dir) const {
+  if (dump_dir.empty()) return run(graph);
+  const std::string before = graph.text();
+  const std::string stem = str(dump_dir, '/', Digest().add(before).hex(), '.', name);
+  write_dump(stem + ".before.txt", before);
+  Graph after = run(graph);
+  write_dump(stem + ".after.txt", after.text());
+  return after;
+}
+
+std::multimap<int, Pass>& passes() {
+  static auto& all = *new std::multimap<int, Pass>;  // threads may outlive static destructors
+  return all;
+}
+
+Graph run_passes(Graph graph, const std::string& dump_dir) {
+  for (const auto& [order, pass] : passes()) graph = pass(graph, dump_dir);
+  return graph;
+}
+
+}  // namespace torch_tpu::graph

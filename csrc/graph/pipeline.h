@@ -1,0 +1,33 @@
+// The passes that each graph goes through before it is lowered.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "graph/graph.h"
+
+namespace torch_tpu::graph {
+
+/// A pass keeps the inputs, the scalars, and the outputs' values. It cannot know the scalars'
+/// values, and its result is cached for later graphs whose nodes have other sites, positions and
+/// flags.
+struct Pass {
+  std::string name;
+  std::function<Graph(const Graph&)> run;
+
+  /// Unless `dump_dir` is empty, it also writes the graph there before and after.
+  Graph operator()(const Graph& graph, const std::string& dump_dir) const;
+};
+
+/// In the order in which they run.
+std::multimap<int, Pass>& passes();
+
+Graph run_passes(Graph graph, const std::string& dump_dir);
+
+/// Has `function` run after the passes of a lower `order`.
+#define PASS(order, function)                         \
+  [[maybe_unused]] const auto registered_##function = \
+      passes().emplace(order, Pass{#function, function})
+
+}  // namespace torch_tpu::graph

@@ -1,0 +1,58 @@
+#include "python/graphs.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "device/bridge.h"
+#include "graph/lowering.h"
+#include "graph/passes/split.h"
+#include "runtime/runtime.h"
+#include "trace/to_graph.h"
+
+namespace py = pybind11;
+
+namespace torch_tpu {
+namespace {
+
+// What the tensor still needs, or nothing if it is computed.
+std::optional<graph::Graph> pending_graph(const at::Tensor& tensor) {
+  const trace::Storage& storage = device::storage_of(tensor.storage());
+  const runtime::Lock lock = runtime::global_lock();
+  if (!storage.pending()) return std::nullopt;
+  const trace::ArrayRef value(storage.value());
+  const trace::Segment segment(trace::ancestors({&value, 1}));
+  return to_graph(segment, {value->slot});
+}
+
+std::string pending_program(const at::Tensor& tensor) {
+  const std::optional<graph::Graph> pending = pending_graph(tensor);
+  if (!pending) return {};
+  graph::Lowered lowered(graph::run_passes(*pending, ""), runtime::Runtime::get().target());
+  return lowered.translation.builder().text(lowered.results);
+}
+
+}  // namespace
+
+void bind_graphs(py::module_& m) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<graph::Graph>(m, "Graph")
+      .def("__str__", &graph::Graph::text)
+      .def("positions", [](const graph::Graph& self) {
+        std::vector<size_t> positions;
+        for (const graph::Node& node : self.nodes) positions.push_back(node.position);
+        return positions;
+      });
+  py::class_<graph::Pass>(m, "Pass").def(
+      "__call__",
+      [](const graph::Pass& self, const graph::Graph& before) { return self.run(before); });
+  m.def("passes", [] {
+    py::dict by_name;
+    for (const auto& [order, pass] : graph::passes()) by_name[py::str(pass.name)] = pass;
+    return by_name;
+  });
+  m.def("split_around", &graph::split_around);
+  m.def("pending_graph", &pending_graph, without_gil);
+  m.def("pending_program", &pending_program, without_gil);
+}
+
+}  // namespace torch_tpu

@@ -1,0 +1,70 @@
+#include "runtime/faults.h"
+
+#include <algorithm>
+
+#include "base/policy.h"
+
+namespace torch_tpu::runtime {
+namespace {
+
+bool has(const std::vector<ThreadId>& threads, ThreadId thread) {
+  return std::ranges::find(threads, thread) != threads.end();
+}
+
+}  // namespace
+
+bool Audience::includes(ThreadId thread) const {
+  return has(waiting_, thread) || has(told_, thread);
+}
+
+void Audience::add(ThreadId thread) {
+  if (!includes(thread)) waiting_.push_back(thread);
+}
+
+void Faults::add(const Error& error, uint64_t launch, Audience audience) {
+  std::erase_if(audience.waiting_, [&](ThreadId thread) {
+    return std::ranges::any_of(
+        faults_, [&](const Fault& earlier) { return has(earlier.audience.waiting_, thread); });
+  });
+  if (audience.waiting_.empty()) return;
+  if (faults_.size() == policy::kMostFaults) faults_.erase(faults_.begin());
+  faults_.push_back({error, launch, std::move(audience)});
+}
+
+void Faults::share(const Provenance& source, ThreadId thread) {
+  for (Fault& fault : faults_) {
+    // What a thread makes after it has been told is its own affair.
+    if (fault.launch < source.until && has(fault.audience.waiting_, source.thread))
+      fault.audience.add(thread);
+  }
+}
+
+void Faults::throw_first(ThreadId thread, const auto& is_due) {
+  const auto due = std::ranges::find_if(faults_, is_due, &Fault::audience);
+  if (due == faults_.end()) return;
+  const Error error = due->error;
+  std::erase(due->audience.waiting_, thread);
+  std::erase(due->audience.waiting_, kAnyThread);
+  due->audience.told_.push_back(thread);
+  if (due->audience.waiting_.empty()) faults_.erase(due);
+  throw Error(error);
+}
+
+void Faults::throw_own(ThreadId thread) {
+  throw_first(thread, [&](const Audience& audience) {
+    return has(audience.waiting_, thread) || has(audience.waiting_, kAnyThread);
+  });
+}
+
+void Faults::throw_own_or_orphaned(ThreadId thread) {
+  throw_own(thread);
+  throw_first(thread, [](const Audience& audience) {
+    return audience.told_.empty() && std::ranges::all_of(audience.waiting_, has_ended);
+  });
+}
+
+void Faults::throw_untold() {
+  throw_first(caller(), [](const Audience& audience) { return audience.told_.empty(); });
+}
+
+}  // namespace torch_tpu::runtime

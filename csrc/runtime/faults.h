@@ -1,0 +1,49 @@
+// The errors that launches have found, until each thread that they concern has been told.
+#pragma once
+
+#include <vector>
+
+#include "base/error.h"
+#include "runtime/threads.h"
+
+namespace torch_tpu::runtime {
+
+/// The threads that a launch concerns: its own, and those that have used what it made.
+class Audience {
+ public:
+  explicit Audience(ThreadId owner) : waiting_{owner} {}
+
+  bool includes(ThreadId thread) const;
+  void add(ThreadId thread);
+
+ private:
+  friend class Faults;
+  std::vector<ThreadId> waiting_, told_;
+};
+
+class Faults {
+ public:
+  /// A thread hears only the first of the errors that it finds between two reads.
+  void add(const Error& error, uint64_t launch, Audience audience);
+  /// `thread` has used a value from `source`.
+  void share(const Provenance& source, ThreadId thread);
+
+  /// Each throws the first that is due: to `thread`; to it or to threads that ended before anyone
+  /// was told; or to anyone, if nobody has been told.
+  void throw_own(ThreadId thread);
+  void throw_own_or_orphaned(ThreadId thread);
+  void throw_untold();
+
+ private:
+  struct Fault {
+    Error error;
+    uint64_t launch;
+    Audience audience;
+  };
+
+  void throw_first(ThreadId thread, const auto& is_due);
+
+  std::vector<Fault> faults_;
+};
+
+}  // namespace torch_tpu::runtime

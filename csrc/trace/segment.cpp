@@ -1,0 +1,141 @@
+#include "trace/segment.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "trace/storage.h"
+
+namespace torch_tpu::trace {
+
+Segment::Segment(std::vector<Node*> selected) : nodes(std::move(selected)) {
+  const uint64_t walk = new_walk();
+  const auto enter = [&](Array& array, size_t slot) {
+    array.walk = walk;
+    array.slot = slot;
+    array.uses = 0;
+  };
+  digests.reserve(nodes.size());
+  values.reserve(nodes.size());
+  Digest digest;
+  uint64_t last_shared = 0;
+  uint32_t last_shared_slot = 0;
+  for (const Node* node : nodes) {
+    digest.add(node->operation->digest);
+    if (node->recomputed) digest.add(~uint64_t{0});
+    for (Array* operand : node->operands) {
+      if (operand->walk != walk) {
+        enter(*operand, inputs.size() | graph::kInput);
+        inputs.push_back(operand);
+      }
+      ++operand->uses;
+      digest.add(operand->slot);
+    }
+    for (const Scalar& scalar : node->scalars) {
+      const bool again = scalar.shared != 0 && scalar.shared == last_shared;
+      scalar_slots.push_back(again ? last_shared_slot : scalars.size());
+      if (!again) scalars.push_back(scalar.value);
+      if (scalar.shared != 0) {
+        last_shared = scalar.shared;
+        last_shared_slot = scalar_slots.back();
+      }
+      digest.add(scalar_slots.back());
+    }
+    for (Array* result : node->results) {
+      if (result != nullptr) enter(*result, values.size());
+      values.push_back(result);
+    }
+    digests.push_back(digest);
+    if (node->operation->peers) peers = node->operation->peers;
+    if (node->backward) backward_end = digests.size();
+  }
+  for (uint32_t i = 0; i < values.size(); ++i) {
+    if (values[i] != nullptr && !is_private(*values[i])) outputs.push_back(i);
+  }
+  add_checked_writes();
+}
+
+std::vector<Segment::Write> Segment::writes() const {
+  std::vector<Write> found;
+  std::unordered_map<uint64_t, uint32_t> slots;  // by version
+  for (uint32_t i = 0; i < nodes.size(); ++i) {
+    for (const Array* operand : nodes[i]->operands) {
+      if (operand->version != 0) slots.try_emplace(operand->version, operand->slot);
+    }
+    for (const Array* result : nodes[i]->results) {
+      if (result == nullptr) continue;
+      const auto before = result->replaces == 0 ? slots.end() : slots.find(result->replaces);
+      if (before != slots.end()) found.push_back({i, result->slot, before->second});
+      if (result->version != 0) slots.try_emplace(result->version, result->slot);
+    }
+  }
+  return found;
+}
+
+bool Segment::updates_parameters() const {
+  return std::ranges::any_of(outputs, [&](uint32_t index) {
+    const Storage* storage = values[index]->written_to;
+    return storage != nullptr && storage->is_parameter;
+  });
+}
+
+// Each digest stays that of a segment which would end at its node.
+void Segment::add_checked_writes() {
+  const auto first_check =
+      std::ranges::find_if(nodes, [](const Node* node) { return node->operation->has_checks; });
+  if (first_check == nodes.end()) return;
+  std::vector<bool> long_lived(values.size());
+  for (const Write& write : writes()) {
+    long_lived[write.value] = graph::is_input(write.before) || long_lived[write.before];
+    if (long_lived[write.value] && *values[write.value]->type == *at(write.before)->type)
+      checked_writes.push_back(write);
+  }
+  Digest digest;
+  auto next = checked_writes.begin();
+  for (uint32_t i = 0; i < nodes.size() && !checked_writes.empty(); ++i) {
+    digest.add((nodes[i]->taped ? 1U : 0U) | (nodes[i]->backward ? 2U : 0U));
+    for (; next != checked_writes.end() && next->node == i; ++next)
+      digest.add(next->value).add(next->before);
+    if (next != checked_writes.begin() && nodes.begin() + i >= first_check) digests[i].add(digest);
+  }
+}
+
+const std::vector<Digest>& Segment::shapeless_hashes() const {
+  if (!shapeless_hashes_.empty()) return shapeless_hashes_;
+  Digest hash;
+  for (const Node* node : nodes) {
+    hash.add(node->operation->shapeless_hash);
+    for (const Array* operand : node->operands) hash.add(operand->slot);
+    shapeless_hashes_.push_back(hash);
+  }
+  return shapeless_hashes_;
+}
+
+std::vector<ArrayRef> Segment::hold(const std::vector<uint32_t>& indices) const {
+  std::vector<ArrayRef> arrays;
+  arrays.reserve(indices.size());
+  for (uint32_t index : indices) arrays.emplace_back(values[index]);
+  return arrays;
+}
+
+std::vector<Node*> Segment::pinned() const {
+  std::vector<Node*> found;
+  std::ranges::copy_if(nodes, std::back_inserter(found), &Node::pinned);
+  return found;
+}
+
+std::vector<Node*> ancestors(std::span<const ArrayRef> arrays) {
+  std::vector<Node*> nodes;
+  std::unordered_set<Node*> seen;
+  const auto visit = [&](const Array* array) {
+    if (array->pending() && seen.insert(array->producer).second) nodes.push_back(array->producer);
+  };
+  for (const ArrayRef& array : arrays) visit(array.get());
+  for (size_t i = 0; i < nodes.size(); ++i) {  // NOLINT(modernize-loop-convert): it grows
+    std::ranges::for_each(nodes[i]->operands, visit);
+  }
+  std::ranges::sort(nodes, {}, &Node::position);
+  return nodes;
+}
+
+}  // namespace torch_tpu::trace

@@ -1,0 +1,245 @@
+#include "trace/segment_ends.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/policy.h"
+#include "trace/segment.h"
+
+namespace torch_tpu::trace {
+namespace {
+
+using Cuts = std::vector<size_t>;
+
+// Where the ops since the last backward pass begin.
+size_t after_backward(const Trace& trace) {
+  return std::max(trace.begin(), trace.history.backward_end);
+}
+
+bool holds_activations(const Trace& trace, size_t end) {
+  for (size_t i = after_backward(trace); i < std::min(end, trace.end()); ++i) {
+    const Node* node = trace.at(i).node;
+    if (node == nullptr || !node->taped) continue;
+    for (const Array* result : node->results) {
+      if (result != nullptr && result->holders > 0) return true;
+    }
+  }
+  return false;
+}
+
+// A training step begins at its first use of a parameter, less the ops that also led into the step
+// before: preparing a batch, say. Initial values of parameters are cut off in the same way.
+Cuts step_cuts(const Trace& trace, std::span<const View> operands) {
+  const bool stepped = trace.history.backward_end > trace.begin();
+  const bool updated = std::ranges::any_of(
+      operands, [](const View& view) { return view.parameter && view.storage->pending(); });
+  if (!stepped && (!updated || holds_activations(trace, trace.end()))) return {};
+  size_t cut = trace.end();
+  const auto& lead_in = trace.history.lead_in;
+  for (auto it = lead_in.rbegin(); it != lead_in.rend() && cut > after_backward(trace) &&
+                                   trace.at(cut - 1).shapeless_hash == *it;
+       ++it) {
+    --cut;
+  }
+  return {cut};
+}
+
+uint64_t use_key(uint64_t shapeless_hash, const Storage& storage) {
+  return shapeless_hash ^ (storage.id() * 0x9e3779b97f4a7c15);
+}
+
+// How many ops lead up to both positions alike.
+size_t shared_lead(const Trace& trace, size_t first, size_t second) {
+  size_t lead = 0;
+  while (first - lead > after_backward(trace) &&
+         trace.at(first - lead - 1).shapeless_hash == trace.at(second - lead - 1).shapeless_hash) {
+    ++lead;
+  }
+  return lead;
+}
+
+struct Repeats {
+  size_t firsts = 0, repeats = 0;
+  size_t last_first = 0;               // the position of the latest use that was new
+  const Trace::Use* anchor = nullptr;  // the earliest use that came again
+};
+
+Repeats count_repeats(const Trace& trace, size_t from) {
+  Repeats counts{.last_first = from};
+  std::unordered_map<uint64_t, const Trace::Use*> seen;
+  for (const Trace::Use& use : trace.history.uses) {
+    if (use.position < from) continue;
+    const auto [entry, is_new] = seen.emplace(use.key, &use);
+    if (is_new) {
+      ++counts.firsts;
+      counts.last_first = use.position;
+    } else if (entry->second->position < use.position) {
+      ++counts.repeats;
+      if (counts.anchor == nullptr || entry->second < counts.anchor) counts.anchor = entry->second;
+    }
+  }
+  return counts;
+}
+
+// A loop that uses the same storages in the same way again. Identical layers do not: they may share
+// a mask, but most of what they use is their own.
+Cuts revisit_cuts(const Trace& trace, const Repeats& counts) {
+  if (counts.anchor == nullptr || 2 * counts.repeats < counts.firsts) return {};
+  Cuts cuts{counts.anchor->position};
+  for (const Trace::Use& use : trace.history.uses) {
+    if (use.key == counts.anchor->key && use.position >= cuts.back() + policy::kFewestNodes) {
+      cuts.push_back(use.position);
+    }
+  }
+  if (cuts.size() < 2) return {};
+  const size_t lead = shared_lead(trace, cuts[0], cuts[1]);
+  for (size_t& cut : cuts) cut -= lead;
+  return holds_activations(trace, cuts[1]) ? Cuts{} : cuts;
+}
+
+// A loop that touches nothing new since `from`, cut into equal runs of whole periods.
+Cuts periodic_cuts(const Trace& trace, size_t from, size_t fewest) {
+  if (trace.end() - from < 4 * fewest) return {};
+  const size_t length = (trace.end() - from) / 2;
+  size_t start = trace.end() - length;
+  const auto signature = [&](size_t i) { return trace.at(start + i).signature; };
+  // The longest border of each prefix, as in Knuth-Morris-Pratt, gives the shortest period.
+  std::vector<size_t> border(length);
+  for (size_t i = 1, k = 0; i < length; ++i) {
+    while (k > 0 && signature(i) != signature(k)) k = border[k - 1];
+    if (signature(i) == signature(k)) ++k;
+    border[i] = k;
+  }
+  const size_t period = length - border.back();
+  if (2 * period > length) return {};
+  while (start > trace.begin() && trace.at(start - 1).signature == signature(period - 1)) --start;
+  Cuts cuts;
+  const size_t run = (fewest + period - 1) / period * period;
+  for (size_t cut = start; cut <= trace.end(); cut += run) cuts.push_back(cut);
+  return cuts;
+}
+
+Cuts loop_cuts(const Trace& trace, bool in_backward) {
+  const size_t from = after_backward(trace);
+  if (!in_backward && !holds_activations(trace, from + policy::kFewestNodes)) {
+    const Repeats counts = count_repeats(trace, from);
+    if (Cuts cuts = revisit_cuts(trace, counts); !cuts.empty()) return cuts;
+    Cuts cuts = periodic_cuts(trace, counts.last_first, policy::kFewestNodes);
+    if (cuts.size() > 1 && !holds_activations(trace, cuts[1])) return cuts;
+  }
+  if (trace.end() - trace.begin() < policy::kLongLoop) return {};
+  const size_t quiet = count_repeats(trace, trace.begin()).last_first;
+  return trace.end() - quiet < policy::kLongLoop
+             ? Cuts{}
+             : periodic_cuts(trace, quiet, policy::kLongLoopChunk);
+}
+
+int64_t stranded_bytes(const Trace& trace) {
+  const uint64_t walk = new_walk();
+  int64_t bytes = 0;
+  for (const Node* node : trace.nodes_before(trace.end())) {
+    for (Array* operand : node->operands) {
+      if (operand->uploaded && operand->holders == 0 &&
+          std::exchange(operand->walk, walk) != walk) {
+        bytes += operand->type->bytes();
+      }
+    }
+  }
+  return bytes;
+}
+
+// A script may read its loss on only a few steps. If every step returns it, one program serves all.
+void keep_losses(Trace& trace) {
+  for (size_t i = trace.end(); i > after_backward(trace) && i + policy::kLossLookBack > trace.end();
+       --i) {
+    const Node* node = trace.at(i - 1).node;
+    if (node == nullptr || !node->taped) continue;
+    Array* result = node->results[0];
+    if (result != nullptr && result->type->rank() == 0) trace.keep(result);
+  }
+}
+
+}  // namespace
+
+Cuts ends_of_loops(Trace& trace, const Call& call) {
+  Trace::LoopHistory& history = trace.history;
+  if (!call.origin.in_backward() && std::ranges::any_of(call.operands, &View::parameter)) {
+    if (Cuts cuts = step_cuts(trace, call.operands); !cuts.empty()) return cuts;
+  }
+  const size_t size = trace.end() - trace.begin();
+  if (size >= policy::kMostNodes) return {trace.end()};
+  if (history.uploaded_bytes >= policy::kMostStrandedBytes) {
+    history.uploaded_bytes = 0;
+    if (stranded_bytes(trace) >= policy::kMostStrandedBytes) return {trace.end()};
+  }
+  if (size <= policy::kFewestNodes || trace.end() < history.next_look) return {};
+  // Looking at geometric intervals costs a constant for each op.
+  history.next_look = trace.end() + std::max(size / 2, policy::kFewestNodes);
+  return loop_cuts(trace, call.origin.in_backward());
+}
+
+Cuts end_before_captured(Trace& trace, const Call& call) {
+  const auto& [operation, shapeless_hash, operands, results, origin] = call;
+  if (operation == nullptr || !operation->is_captured || origin.in_backward() || origin.taped)
+    return {};
+  size_t before = trace.end();
+  while (before > trace.begin() && trace.at(before - 1).shapeless_hash != shapeless_hash) --before;
+  if (before-- == trace.begin() || holds_activations(trace, trace.end())) return {};
+
+  std::unordered_set<uint64_t> used;
+  for (const Trace::Use& use : trace.history.uses) used.insert(use.key);
+  size_t firsts = 0;
+  size_t repeats = 0;
+  for (const View& view : operands) {
+    if (view.storage->long_lived())
+      ++(used.contains(use_key(shapeless_hash, *view.storage)) ? repeats : firsts);
+  }
+  const bool again =
+      repeats > 0 ? repeats >= firsts : trace.history.captured_weight >= policy::kHeavyCaptures;
+  if (!again) return {};
+  return {std::max(trace.end() - shared_lead(trace, before, trace.end()), before + 1)};
+}
+
+Cuts end_before_other_group(Trace& trace, const Call& call) {
+  const ops::Peers* before = trace.history.peers;
+  const ops::Peers* next = call.operation == nullptr ? nullptr : call.operation->peers.get();
+  return before == nullptr || next == nullptr || before == next ? Cuts{} : Cuts{trace.end()};
+}
+
+bool is_aside(const ArrayRef& value) {
+  const Trace& trace = *value->producer->trace;
+  return trace.active() && trace.end() - trace.begin() <= policy::kFewestNodes &&
+         trace.history.backward_end <= trace.begin() && holds_activations(trace, trace.end()) &&
+         std::ranges::none_of(ancestors({&value, 1}), &Node::taped);
+}
+
+void observe(Trace& trace, const Call& call) {
+  const auto& [operation, shapeless_hash, operands, results, origin] = call;
+  Trace::LoopHistory& history = trace.history;
+  if (operation != nullptr && operation->is_captured) history.captured_weight += operation->weight;
+  if (operation != nullptr && operation->peers) history.peers = operation->peers.get();
+  if (origin.in_backward()) {
+    // A pass that is itself taped, for a second derivative, does not end the step.
+    if (!origin.taped && std::exchange(history.in_forward, false)) keep_losses(trace);
+  } else if (std::ranges::any_of(operands, &View::parameter) &&
+             !std::exchange(history.in_forward, true)) {
+    history.lead_in.clear();
+    for (size_t i = trace.begin(); i < trace.end(); ++i) {
+      history.lead_in.push_back(trace.at(i).shapeless_hash);
+    }
+  }
+  for (const View& view : operands) {
+    Storage& storage = *view.storage;
+    storage.is_parameter |= view.parameter;
+    if (storage.long_lived()) {
+      history.uses.push_back({trace.end(), use_key(shapeless_hash, storage)});
+    }
+    Array* value = storage.value();
+    if (value != nullptr && value->uploaded && !std::exchange(value->used, true)) {
+      history.uploaded_bytes += storage.bytes();
+    }
+  }
+}
+
+}  // namespace torch_tpu::trace

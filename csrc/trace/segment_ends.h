@@ -1,0 +1,34 @@
+// Where to cut a trace that nobody reads: where a loop comes round, or at a bound. Every choice
+// depends only on the stream of ops, so that equal iterations give equal programs.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "trace/recording.h"
+#include "trace/trace.h"
+
+namespace torch_tpu::trace {
+
+/// Each gives the positions at which segments end ahead of a call, in order. Usually none.
+using SegmentRule = std::vector<size_t> (*)(Trace&, const Call&);
+
+/// A training step begins, another loop comes round, or a bound is reached.
+std::vector<size_t> ends_of_loops(Trace& trace, const Call& call);
+/// A compiled graph is being called again as it was before.
+std::vector<size_t> end_before_captured(Trace& trace, const Call& call);
+/// A program has the replicas of one group.
+std::vector<size_t> end_before_other_group(Trace& trace, const Call& call);
+
+/// Each is asked once the segments of those before it are launched.
+inline constexpr std::array<SegmentRule, 3> kSegmentRules{ends_of_loops, end_before_captured,
+                                                          end_before_other_group};
+
+/// Takes note of a call that is about to be recorded, after the segments that it ends.
+void observe(Trace& trace, const Call& call);
+
+/// Whether a pending value should be computed alone, as the check of a mask at the start of a
+/// forward pass is, and not with the activations so far.
+bool is_aside(const ArrayRef& value);
+
+}  // namespace torch_tpu::trace

@@ -20,8 +20,7 @@ void check_for_interruption();
 class Uninterrupted {
  public:
   Uninterrupted();
-  Uninterrupted(const Uninterrupted&) = delete;
-  Uninterrupted& operator=(const Uninterrupted&) = delete;
+  Uninterrupted(Uninterrupted&&) = delete;
   ~Uninterrupted();
 };
 

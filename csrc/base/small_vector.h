@@ -16,8 +16,7 @@ class SmallVector {
 
  public:
   SmallVector() {}  // NOLINT(modernize-use-equals-default): leaves the inline bytes unwritten
-  SmallVector(const SmallVector&) = delete;
-  SmallVector& operator=(const SmallVector&) = delete;
+  SmallVector(SmallVector&&) = delete;
   ~SmallVector() = default;
 
   void push_back(const T& value) {

@@ -8,10 +8,6 @@
 namespace torch_tpu::bounds {
 namespace {
 
-using hlo::DType;
-using hlo::Term;
-using hlo::Value;
-
 void check_countable(int64_t size) {
   require(hlo::index_type(size) == DType::I32, "an axis is too long to be bounded");
 }

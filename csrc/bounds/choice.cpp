@@ -93,7 +93,7 @@ Pins find_pins(const Plan& plan, const Outline& outline, const Dims& lengths,
                std::span<const Padding* const> arguments) {
   Pins pins;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    const hlo::Value argument = outline.function().arguments[i];
+    const Value argument = outline.function().arguments[i];
     if (arguments[i] == nullptr ||
         arguments[i]->lengths != plan.padding(outline, argument, lengths, lengths).lengths) {
       continue;

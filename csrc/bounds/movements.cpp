@@ -9,12 +9,7 @@
 namespace torch_tpu::bounds {
 namespace {
 
-using hlo::DType;
-using hlo::Term;
-using hlo::Value;
-using hlo::Values;
-
-hlo::Addressing addressing_of(const hlo::Instruction& instruction) {
+hlo::Addressing addressing_of(const Instruction& instruction) {
   const std::vector<Dims>& lists = instruction.lists;
   return {lists[0], lists[1], lists[2], lists[3]};
 }

@@ -4,7 +4,7 @@
 
 namespace torch_tpu::bounds {
 
-Outline::Outline(const hlo::Builder& builder, const hlo::Values& results)
+Outline::Outline(const hlo::Builder& builder, const Values& results)
     : builder_(builder),
       function_(builder.function(results)),
       needed_(builder.needed(results)),
@@ -13,7 +13,7 @@ Outline::Outline(const hlo::Builder& builder, const hlo::Values& results)
   take(function_);
 }
 
-void Outline::define(hlo::Value value) {
+void Outline::define(Value value) {
   const hlo::Type& type = value.type();
   places_[value.id()] = numbers_.size();
   ordinals_[value.id()] = defined_++;
@@ -25,14 +25,14 @@ void Outline::define(hlo::Value value) {
   }
 }
 
-void Outline::use(const hlo::Values& values) {
+void Outline::use(const Values& values) {
   structure_.add(values.size());
-  for (hlo::Value value : values) structure_.add(ordinals_[value.id()]);
+  for (Value value : values) structure_.add(ordinals_[value.id()]);
 }
 
 void Outline::take(const hlo::Region& region) {
-  for (hlo::Value argument : region.arguments) define(argument);
-  for (const hlo::Instruction* instruction : region.body) {
+  for (Value argument : region.arguments) define(argument);
+  for (const Instruction* instruction : region.body) {
     if (!needs(*instruction)) continue;
     structure_.add(instruction->op);
     use(instruction->operands);
@@ -40,14 +40,14 @@ void Outline::take(const hlo::Region& region) {
     for (const Dims& list : instruction->lists) structure_.add(list);
     for (const hlo::Region& inner : instruction->regions) take(inner);
     numbers_.insert(numbers_.end(), instruction->amounts.begin(), instruction->amounts.end());
-    for (hlo::Value result : instruction->results) define(result);
+    for (Value result : instruction->results) define(result);
   }
   use(region.results);
 }
 
-void Outline::for_each(const std::function<void(const hlo::Instruction&)>& visit) const {
+void Outline::for_each(const std::function<void(const Instruction&)>& visit) const {
   const std::function<void(const hlo::Region&)> walk = [&](const hlo::Region& region) {
-    for (const hlo::Instruction* instruction : region.body) {
+    for (const Instruction* instruction : region.body) {
       if (!needs(*instruction)) continue;
       visit(*instruction);
       std::ranges::for_each(instruction->regions, walk);

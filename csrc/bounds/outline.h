@@ -8,18 +8,18 @@
 
 namespace torch_tpu::bounds {
 
-using hlo::Dims;
+using hlo::Dims, hlo::DType, hlo::Instruction, hlo::Value, hlo::Values;
 
 /// Valid while its builder is.
 class Outline {
  public:
-  Outline(const hlo::Builder& builder, const hlo::Values& results);
+  Outline(const hlo::Builder& builder, const Values& results);
 
   const hlo::Builder& builder() const { return builder_; }
   const hlo::Region& function() const { return function_; }
-  bool needs(const hlo::Instruction& instruction) const { return instruction.among(needed_); }
+  bool needs(const Instruction& instruction) const { return instruction.among(needed_); }
   /// Visits the needed instructions in order, those inside others too.
-  void for_each(const std::function<void(const hlo::Instruction&)>& visit) const;
+  void for_each(const std::function<void(const Instruction&)>& visit) const;
 
   /// Equal for programs that differ only in `numbers`. Sizes of 0 and 1 are structure, since they
   /// decide what is empty and what broadcasts.
@@ -28,14 +28,14 @@ class Outline {
   const Digest& sizes() const { return sizes_; }
   /// Each size of each value, and each amount of each instruction.
   const Dims& numbers() const { return numbers_; }
-  size_t place_of_size(hlo::Value value, int64_t axis) const { return places_[value.id()] + axis; }
-  size_t place_of_amount(const hlo::Instruction& instruction, size_t i) const {
+  size_t place_of_size(Value value, int64_t axis) const { return places_[value.id()] + axis; }
+  size_t place_of_amount(const Instruction& instruction, size_t i) const {
     return places_[instruction.results[0].id()] - instruction.amounts.size() + i;
   }
 
  private:
-  void define(hlo::Value value);
-  void use(const hlo::Values& values);
+  void define(Value value);
+  void use(const Values& values);
   void take(const hlo::Region& region);
 
   const hlo::Builder& builder_;

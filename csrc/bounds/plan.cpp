@@ -8,9 +8,6 @@
 namespace torch_tpu::bounds {
 namespace {
 
-using hlo::Instruction;
-using hlo::Value;
-
 // Divides the last factor, which is fixed.
 void divide(Layout& layout, int64_t divisor) {
   layout.back().size /= divisor;

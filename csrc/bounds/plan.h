@@ -38,11 +38,11 @@ class Plan {
   /// Axes of one quantity all have one layout. It follows the first reshape that splits or merges
   /// them.
   const Layout& layout(Quantity quantity) const { return layouts_[quantity]; }
-  const Layout& layout(const Outline& outline, hlo::Value value, int64_t axis) const {
+  const Layout& layout(const Outline& outline, Value value, int64_t axis) const {
     return layout(variation_.at(outline.place_of_size(value, axis)));
   }
   /// The buffer that a program takes or gives for `value`, with an axis for each factor.
-  Padding padding(const Outline& outline, hlo::Value value, const Dims& lengths,
+  Padding padding(const Outline& outline, Value value, const Dims& lengths,
                   const Dims& bounds) const;
 
   /// The quantities that need a bound: sizes that vary and have no factors.
@@ -61,8 +61,8 @@ class Plan {
   void find_factors(Layout a, Layout b);
   bool take_factors(Quantity whole, const Layout& from);
   Layout flattened(Quantity quantity) const;
-  void count_work(const Outline& outline, const hlo::Instruction& instruction);
-  void add_work(const Outline& outline, hlo::Value value, double each, Layout more = {});
+  void count_work(const Outline& outline, const Instruction& instruction);
+  void add_work(const Outline& outline, Value value, double each, Layout more = {});
 
   Variation variation_;
   std::map<Quantity, Layout> factors_;

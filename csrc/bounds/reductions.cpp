@@ -8,11 +8,6 @@
 namespace torch_tpu::bounds {
 namespace {
 
-using hlo::DType;
-using hlo::Term;
-using hlo::Value;
-using hlo::Values;
-
 // The high padding with which `window` fits `count` times along axis `i`, of `size`.
 int64_t high_for(const hlo::Window& window, size_t i, int64_t size, int64_t count) {
   const auto extent = [](int64_t n, int64_t dilation) { return ((n - 1) * dilation) + 1; };
@@ -20,7 +15,7 @@ int64_t high_for(const hlo::Window& window, size_t i, int64_t size, int64_t coun
          extent(size, window.base_dilations[i]) - window.low[i];
 }
 
-hlo::Window window_of(const hlo::Instruction& instruction) {
+hlo::Window window_of(const Instruction& instruction) {
   const std::vector<Dims>& lists = instruction.lists;
   return hlo::Window{.strides = lists[0], .base_dilations = lists[1], .dilations = lists[2]}
       .completed(lists[0].size());

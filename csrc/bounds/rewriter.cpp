@@ -8,12 +8,6 @@
 
 namespace torch_tpu::bounds {
 
-using hlo::DType;
-using hlo::Term;
-using hlo::Type;
-using hlo::Value;
-using hlo::Values;
-
 Type Rewriter::buffer_type(Value exact) const {
   return {exact.dtype(), plan_.padding(outline_, exact, bounds_, bounds_).bounds};
 }

@@ -20,18 +20,14 @@ class Rewriter {
         axes_(translation, bounds),
         values_(outline.builder().value_count()) {}
 
-  hlo::Type buffer_type(hlo::Value exact) const;
+  hlo::Type buffer_type(Value exact) const;
   /// Gives the results, from parameters. Both are of their buffer_type.
-  hlo::Values run(const hlo::Values& parameters);
+  Values run(const Values& parameters);
   /// A result of each instruction that cannot take its bounded sizes. If there is any, the new
   /// program is of no use.
-  const hlo::Values& refused() const { return refused_; }
+  const Values& refused() const { return refused_; }
 
  private:
-  using Instruction = hlo::Instruction;
-  using Value = hlo::Value;
-  using Values = hlo::Values;
-
   // rewriter.cpp. Values that are called `exact`, and those of instructions, are the old ones.
   const Layout& layout(Value exact, int64_t axis) const {
     return plan_.layout(outline_, exact, axis);

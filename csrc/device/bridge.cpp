@@ -7,7 +7,7 @@
 #include <array>
 
 #include "device/memory.h"
-#include "runtime/undone_steps.h"
+#include "runtime/faults.h"
 
 namespace torch_tpu::device {
 namespace {

@@ -7,9 +7,7 @@
 #include "device/bridge.h"
 #include "device/dispatch/registration.h"
 #include "device/generator.h"
-#include "device/guard.h"
 #include "device/memory.h"
-#include "device/pinned_memory.h"
 #include "runtime/runtime.h"
 
 namespace torch_tpu::device {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <optional>
 
@@ -25,5 +26,7 @@ c10::DeviceIndex index_of(std::optional<c10::Device> device);
 
 /// Registers the hooks and every kernel.
 void register_backend();
+
+const c10::impl::DeviceGuardImplInterface& guard();
 
 }  // namespace torch_tpu::device

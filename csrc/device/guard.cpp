@@ -1,11 +1,10 @@
-#include "device/guard.h"
+// What PyTorch calls for the current device, streams and events.
 
 #include <array>
 #include <atomic>
 
 #include "device/bridge.h"
 #include "device/context.h"
-#include "execution/marker.h"
 #include "execution/synchronization.h"
 
 namespace torch_tpu::device {

@@ -15,4 +15,8 @@ trace::Storage& contents(const c10::DataPtr& pointer);
 /// Keeps the bytes that both sizes have.
 void resize(const c10::Storage& storage, size_t bytes);
 
+c10::Allocator& pinned_allocator();
+bool is_pinned(const void* data);
+void register_pinned_allocator();
+
 }  // namespace torch_tpu::device

@@ -1,5 +1,4 @@
-#include "device/pinned_memory.h"
-
+// PJRT stages every transfer itself, so pinned memory is ordinary memory that is known as pinned.
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
@@ -8,6 +7,7 @@
 #include <mutex>
 
 #include "device/bridge.h"
+#include "device/memory.h"
 
 namespace torch_tpu::device {
 namespace {

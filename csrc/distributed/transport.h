@@ -12,8 +12,7 @@ class Channel;
 class Transport {
  public:
   Transport() = default;
-  Transport(const Transport&) = delete;
-  Transport& operator=(const Transport&) = delete;
+  Transport(Transport&&) = delete;
   virtual ~Transport() = default;
 
   /// A new tensor on the device of `x`, which is real and not empty.

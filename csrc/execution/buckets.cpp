@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "bounds/rewriter.h"
-#include "graph/passes/split.h"
+#include "graph/pipeline.h"
 #include "runtime/runtime.h"
 
 namespace torch_tpu::execution {

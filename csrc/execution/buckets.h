@@ -1,8 +1,6 @@
 // Lets graphs that differ only in sizes share code, by way of csrc/bounds.
 #pragma once
 
-#include <set>
-
 #include "base/memo.h"
 #include "base/policy.h"
 #include "bounds/family.h"

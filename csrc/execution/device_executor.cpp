@@ -1,11 +1,8 @@
-#include "execution/device_executor.h"
-
 #include <unordered_set>
 
 #include "base/interruption.h"
-#include "execution/submission.h"
-#include "runtime/events.h"
-#include "runtime/mappings.h"
+// The executor that compiles and launches. In a rehearsal its compiler asks libtpu first.
+#include "execution/executor.h"
 #include "runtime/memory_pressure.h"
 
 namespace torch_tpu::execution {
@@ -37,12 +34,8 @@ void compile(const Program& program, const graph::Graph& graph) {
   Code& code = *program.code;
   if (runtime.client().platform_name() == "cpu" && mappings_run_short(code.source.text))
     forget_programs();
-  Event event{.kind = "compile",
-              .name = *program.name,
-              .start = Event::now(),
-              .shapeless_hash = program.shapeless_hash.high,
-              .training = std::ranges::any_of(graph.nodes, &graph::Node::backward),
-              .padded = program.fit.has_value()};
+  Event event = program.event("compile", std::ranges::any_of(graph.nodes, &graph::Node::backward));
+  event.padded = program.fit.has_value();
   if (watching()) event.describe(graph);
   try {
     code.loaded = runtime.compiler().compile(code.source);

@@ -1,6 +1,6 @@
 #include "execution/dry_run.h"
 
-#include "execution/device_executor.h"
+#include "execution/executor.h"
 #include "trace/snapshot.h"
 
 namespace torch_tpu::execution {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "execution/buckets.h"
+#include "execution/program.h"
 #include "execution/program_cache.h"
 #include "runtime/runtime.h"
 #include "trace/trace.h"
@@ -13,8 +14,7 @@ namespace torch_tpu::execution {
 class Executor {
  public:
   Executor() = default;
-  Executor(const Executor&) = delete;
-  Executor& operator=(const Executor&) = delete;
+  Executor(Executor&&) = delete;
   virtual ~Executor() = default;
 
   /// That of every thread. Copy it to keep it while the lock is away.
@@ -43,5 +43,21 @@ class Executor {
 
   ProgramCache programs;
 };
+
+const std::shared_ptr<Executor>& device_executor();
+
+/// Drops the buckets, and all that is known of how sizes vary. It takes the global lock.
+void forget_sizes();
+/// The same, and every program that is loaded.
+void forget_programs();
+
+/// Waits, without the lock, for the inputs that will be read on the host to be padded anew. Returns
+/// whether it did, after which the segment is no longer valid.
+bool await_moved_inputs(Lock& lock, const Program& program, const Segment& segment, int device);
+
+/// Launches on the device. It gives the lock up, and the segment is then no longer valid. The first
+/// `steps` of the trace's optimizer steps are part of the segment. If it throws with its inputs
+/// intact, the nodes stay pending. Returns whether it had to unload all programs to make room.
+bool submit(Lock& lock, Program& program, const Segment& segment, Trace& trace, size_t steps);
 
 }  // namespace torch_tpu::execution

@@ -2,7 +2,7 @@
 
 #include "graph/pipeline.h"
 #include "ops/collectives.h"
-#include "trace/to_graph.h"
+#include "trace/segment.h"
 
 namespace torch_tpu::execution {
 namespace {

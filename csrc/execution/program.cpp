@@ -64,6 +64,10 @@ Program::Program(const Segment& segment, std::vector<graph::Slot> returned)
   for (graph::Slot output : outputs) output_bytes.push_back(bytes[output]);
 }
 
+Event Program::event(std::string kind, bool training) const {
+  return {std::move(kind), *name, Event::now(), 0, shapeless_hash.high, training};
+}
+
 bool Program::serves(const Segment& segment) const {
   return outputs == segment.outputs || (segment.is_adaptable_step() && can_serve(*this, segment));
 }

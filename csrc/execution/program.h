@@ -10,6 +10,7 @@
 #include "bounds/padding.h"
 #include "graph/lowering.h"
 #include "runtime/compiler.h"
+#include "runtime/events.h"
 #include "trace/segment.h"
 
 namespace torch_tpu::execution {
@@ -61,6 +62,7 @@ struct Program {
   /// gradients and logits that are alive at a log line are mostly not where the loop comes round.
   /// It leaves out only values that nothing but storages refer to.
   bool serves(const Segment& segment) const;
+  Event event(std::string kind, bool training) const;
 
   /// Says what the program is, for errors.
   std::shared_ptr<const std::string> name;

@@ -1,15 +1,45 @@
 #include "execution/recorder.h"
 
 #include <algorithm>
+#include <map>
 
 #include "execution/executor.h"
-#include "execution/thread_traces.h"
-#include "runtime/events.h"
+#include "execution/launch.h"
 #include "trace/capture.h"
 #include "trace/segment_ends.h"
 
 namespace torch_tpu::execution {
 namespace {
+
+// Autograd runs every thread's backward pass on one thread of its own, so a pass is known by its
+// task. It is null until the pass has met a pending value or recorded an op.
+std::shared_ptr<Trace>& backward_trace(int64_t task, int device) {
+  static auto& traces = *new std::map<std::pair<int64_t, int>, std::shared_ptr<Trace>>;
+  if (traces.size() > policy::kBackwardPasses) traces.erase(traces.begin());
+  return traces[{task, device}];
+}
+
+// A backward pass that joins the trace of its forward pass first launches what it has recorded.
+std::shared_ptr<Trace> choose_trace(Lock& lock, const Call& call) {
+  const int device = call.device();
+  const Origin& origin = call.origin;
+  set_caller(kAnyThread);
+  if (!origin.in_backward()) return Trace::of_this_thread(device);
+  std::shared_ptr<Trace> trace = backward_trace(origin.backward_task, device);
+  if (trace && trace->kind() == Trace::Kind::Thread) {
+    set_caller(trace->thread());
+    return trace;
+  }
+  if (const Array* value = call.foreign_value(trace.get());
+      value != nullptr && value->producer->trace->active()) {
+    const std::shared_ptr<Trace> own =
+        std::exchange(trace, value->producer->trace->shared_from_this());
+    set_caller(trace->thread());
+    if (own) flush(lock, *own, own->end());
+  }
+  if (!trace) trace = Trace::make(device, Trace::Kind::Backward);
+  return backward_trace(origin.backward_task, device) = trace;
+}
 
 // Computes what the call needs from other traces, and waits while another thread launches this one.
 void await_operands(Lock& lock, Device& device, const Trace& trace, const Call& call) {
@@ -101,14 +131,14 @@ void run_alone(const std::shared_ptr<const ops::Operation>& operation, const Vie
 std::optional<size_t> begin_optimizer_step(int device, StepTicket ticket) {
   const Lock lock = global_lock();
   if (!Executor::current()->computes() || Capture::current() != nullptr) return std::nullopt;
-  Trace& trace = *thread_trace(device);
+  Trace& trace = *Trace::of_this_thread(device);
   trace.optimizer_steps.push_back({trace.end(), trace.end() + 1, ticket, false});
   return trace.end();
 }
 
 void end_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes_state) {
   const Lock lock = global_lock();
-  Trace& trace = *thread_trace(device);
+  Trace& trace = *Trace::of_this_thread(device);
   std::erase_if(trace.optimizer_steps, [&](const auto& step) { return step.ticket == ticket; });
   if (trace.end() > std::max(begin, trace.begin()))
     trace.optimizer_steps.push_back({begin, trace.end(), ticket, makes_state});

@@ -4,7 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "runtime/undone_steps.h"
+#include "runtime/faults.h"
 #include "trace/view.h"
 
 namespace torch_tpu::execution {

@@ -1,4 +1,5 @@
-#include "execution/submission.h"
+// Hands one compiled program to the plugin, and gives its outputs their buffers.
+#include "execution/executor.h"
 
 #include <algorithm>
 #include <ranges>
@@ -6,10 +7,9 @@
 
 #include "execution/repadding.h"
 #include "ops/collectives.h"
-#include "runtime/events.h"
 #include "runtime/memory_pressure.h"
 #include "runtime/runtime.h"
-#include "trace/to_graph.h"
+#include "trace/segment.h"
 
 namespace torch_tpu::execution {
 namespace {
@@ -65,8 +65,7 @@ struct Arguments {
     inputs = std::vector<ArrayRef>(segment.inputs.begin(),
                                    segment.inputs.end());  // after that has counted
   }
-  Arguments(const Arguments&) = delete;
-  Arguments& operator=(const Arguments&) = delete;
+  Arguments(Arguments&&) = delete;
   ~Arguments() {
     code.scalars = std::move(scalars);
     code.lengths = std::move(lengths);
@@ -91,8 +90,7 @@ class Launching {
     device.launching = &trace;
     unlocked_.emplace(lock);
   }
-  Launching(const Launching&) = delete;
-  Launching& operator=(const Launching&) = delete;
+  Launching(Launching&&) = delete;
   ~Launching() {
     unlocked_.reset();
     device_.launching = nullptr;
@@ -160,11 +158,7 @@ bool submit(Lock& lock, Program& program, const Segment& segment, Trace& trace, 
   Device& device = Runtime::get().device(trace.device());
   std::optional<Event> event;
   if (const uint64_t epoch = watcher().epoch; epoch != 0) {
-    event = {.kind = "launch",
-             .name = *program.name,
-             .start = Event::now(),
-             .shapeless_hash = program.shapeless_hash.high,
-             .training = segment.backward_end > 0};
+    event = program.event("launch", segment.backward_end > 0);
     if (std::exchange(program.described_in, epoch) != epoch)
       event->describe(to_graph(segment, program.outputs));
   }

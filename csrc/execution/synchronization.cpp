@@ -2,8 +2,7 @@
 
 #include <unordered_set>
 
-#include "execution/thread_traces.h"
-#include "runtime/events.h"
+#include "base/interruption.h"
 #include "runtime/runtime.h"
 
 namespace torch_tpu::execution {
@@ -31,7 +30,7 @@ void launch_pending(int device) { flush_traces(device, false); }
 
 void end_step(int device) {
   Lock lock = global_lock();
-  const std::shared_ptr<Trace> trace = thread_trace(device);
+  const std::shared_ptr<Trace> trace = Trace::of_this_thread(device);
   if (trace->history.backward_end <= trace->begin()) flush(lock, *trace, trace->end());
 }
 
@@ -60,6 +59,44 @@ int64_t pinned_bytes(int device) {
     }
   }
   return bytes;
+}
+
+Marker::Marker(int device, bool timed) : device_(device) {
+  Runtime::get().device(device);
+  {
+    const Lock lock = global_lock();
+    for (const std::shared_ptr<Trace>& trace : Trace::active_on(device)) {
+      if (trace->begin() < trace->end()) ends_.emplace_back(trace, trace->end());
+    }
+  }
+  if (timed || ends_.empty()) launch();
+}
+
+Queue::Completion Marker::launch() {
+  const EventScope events;
+  Queue& queue = Runtime::get().device(device_).queue;
+  Lock lock = global_lock();
+  for (const auto& [known, end] : ends_) {
+    const std::shared_ptr<Trace> trace = known.lock();
+    if (trace && trace->begin() < end) flush_in_passing(lock, *trace, end);
+  }
+  if (!completion_.valid()) completion_ = queue.completion();
+  return completion_;
+}
+
+bool Marker::reached() {
+  return launch().wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+void Marker::wait() {
+  ++stats().host_syncs;
+  const Queue::Completion completion = launch();
+  if (!reached()) Runtime::get().device(device_).queue.await_collectives();
+  wait_interruptibly(completion);
+}
+
+double Marker::milliseconds_until(Marker& later) {
+  return std::chrono::duration<double, std::milli>(later.launch().get() - launch().get()).count();
 }
 
 }  // namespace torch_tpu::execution

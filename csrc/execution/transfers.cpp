@@ -4,9 +4,8 @@
 
 #include "base/policy.h"
 #include "execution/executor.h"
+#include "execution/launch.h"
 #include "execution/repadding.h"
-#include "execution/thread_traces.h"
-#include "runtime/events.h"
 #include "runtime/memory_pressure.h"
 #include "trace/capture.h"
 #include "trace/segment_ends.h"
@@ -88,7 +87,7 @@ void download(Storage& storage, std::byte* destination) {
   ArrayRef value = launched_value(lock, storage);
   if (value) value = Executor::current()->readable(storage, std::move(value));
   const auto staged = storage.staged;
-  if (const std::shared_ptr<Trace> trace = thread_trace(storage.device());
+  if (const std::shared_ptr<Trace> trace = Trace::of_this_thread(storage.device());
       trace->has_checks() && !aside) {
     flush(lock, *trace, trace->end());
   }

@@ -1,8 +1,17 @@
 #include "graph/pipeline.h"
 
-#include "graph/dump.h"
+#include <fstream>
+
+#include "base/error.h"
 
 namespace torch_tpu::graph {
+
+void write_dump(const std::filesystem::path& path, const std::string& text) {
+  std::error_code ignored;
+  std::filesystem::create_directories(path.parent_path(), ignored);
+  require(static_cast<bool>(std::ofstream(path) << text << std::flush),
+          "TORCH_TPU_DUMP_DIR: cannot write ", path.native());
+}
 
 Graph Pass::operator()(const Graph& graph, const std::string& dump_dir) const {
   if (dump_dir.empty()) return run(graph);

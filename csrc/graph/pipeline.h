@@ -1,8 +1,10 @@
-// The passes that each graph goes through before it is lowered.
+// The passes that each graph goes through before it is lowered, and their dumps.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 
 #include "graph/graph.h"
@@ -29,5 +31,12 @@ Graph run_passes(Graph graph, const std::string& dump_dir);
 #define PASS(order, function)                         \
   [[maybe_unused]] const auto registered_##function = \
       passes().emplace(order, Pass{#function, function})
+
+/// Sets `starts_part` on both sides of the nodes at these positions, unless the rest is too little
+/// to be worth more programs. Only padding finds such nodes, so it is not among `passes`.
+Pass split_around(std::set<size_t> positions);
+
+/// Writes a file of TORCH_TPU_DUMP_DIR, and makes that folder if need be.
+void write_dump(const std::filesystem::path& path, const std::string& text);
 
 }  // namespace torch_tpu::graph

@@ -2,15 +2,32 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
+#include <mutex>
 #include <string>
+#include <vector>
 
 namespace torch_tpu::graph {
 
-uint32_t add_site(std::string label);
-std::string site_label(uint32_t site);
+class Sites {
+ public:
+  uint32_t add(std::string label) {
+    const std::scoped_lock lock(mutex_);
+    labels_.push_back(std::move(label));
+    return labels_.size() - 1;
+  }
+  std::string label(uint32_t site) {
+    const std::scoped_lock lock(mutex_);
+    return labels_.at(site);
+  }
 
-/// Whether a program's instructions are named after their sites.
-std::atomic<bool>& sites_in_programs();
+  /// Whether a program's instructions are named after their sites.
+  std::atomic<bool> in_programs = false;
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::string> labels_{""};
+};
+
+inline Sites& sites = *new Sites;  // threads may outlive static destructors
 
 }  // namespace torch_tpu::graph

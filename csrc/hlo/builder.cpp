@@ -13,8 +13,7 @@ class BlockScope {
  public:
   BlockScope(Block*& current, Block& block)
       : current_(current), outer_(std::exchange(current, &block)) {}
-  BlockScope(const BlockScope&) = delete;
-  BlockScope& operator=(const BlockScope&) = delete;
+  BlockScope(BlockScope&&) = delete;
   ~BlockScope() { current_ = outer_; }
 
  private:

@@ -5,9 +5,7 @@
 #include <deque>
 #include <functional>
 #include <map>
-#include <optional>
 #include <set>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -73,8 +71,7 @@ struct Instruction {
 class Builder {
  public:
   Builder() = default;
-  Builder(const Builder&) = delete;
-  Builder& operator=(const Builder&) = delete;
+  Builder(Builder&&) = delete;
   ~Builder() = default;
 
   Value parameter(Type type, std::string attributes = {});

@@ -1,7 +1,6 @@
 #include "hlo/type.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <limits>
 #include <numeric>

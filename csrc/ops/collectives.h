@@ -10,8 +10,7 @@ namespace torch_tpu::ops {
 class Peers {
  public:
   Peers(hlo::Dims ids, std::chrono::milliseconds limit) : devices(std::move(ids)), timeout(limit) {}
-  Peers(const Peers&) = delete;
-  Peers& operator=(const Peers&) = delete;
+  Peers(Peers&&) = delete;
   virtual ~Peers() = default;
 
   /// Waits until all are about to launch the program of this digest, and throws if they are not.

@@ -15,8 +15,7 @@ class Profiler {
   static std::unique_ptr<Profiler> start(const Plugin& plugin);
 
   explicit Profiler(const ProfilerApi& api);
-  Profiler(const Profiler&) = delete;
-  Profiler& operator=(const Profiler&) = delete;
+  Profiler(Profiler&&) = delete;
   ~Profiler();
 
   /// Gives a serialised XSpace.

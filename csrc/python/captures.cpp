@@ -1,5 +1,3 @@
-#include "python/captures.h"
-
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
@@ -9,6 +7,7 @@
 #include "device/captured_graph.h"
 #include "ops/composition.h"
 #include "ops/translation.h"
+#include "python/bindings.h"
 #include "runtime/runtime.h"
 
 namespace py = pybind11;

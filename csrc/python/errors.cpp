@@ -1,5 +1,3 @@
-#include "python/errors.h"
-
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
@@ -9,6 +7,7 @@
 
 #include "base/interruption.h"
 #include "device/bridge.h"
+#include "python/bindings.h"
 #include "trace/trace.h"
 
 namespace py = pybind11;

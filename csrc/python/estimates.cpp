@@ -1,5 +1,3 @@
-#include "python/estimates.h"
-
 #include <pybind11/stl.h>
 
 #include <tuple>
@@ -7,6 +5,7 @@
 #include "base/interruption.h"
 #include "execution/dry_run.h"
 #include "execution/synchronization.h"
+#include "python/bindings.h"
 #include "runtime/runtime.h"
 
 namespace py = pybind11;

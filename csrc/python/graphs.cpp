@@ -1,13 +1,12 @@
-#include "python/graphs.h"
-
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "device/bridge.h"
 #include "graph/lowering.h"
-#include "graph/passes/split.h"
+#include "graph/pipeline.h"
+#include "python/bindings.h"
 #include "runtime/runtime.h"
-#include "trace/to_graph.h"
+#include "trace/segment.h"
 
 namespace py = pybind11;
 
@@ -35,13 +34,7 @@ std::string pending_program(const at::Tensor& tensor) {
 
 void bind_graphs(py::module_& m) {
   const py::call_guard<py::gil_scoped_release> without_gil;
-  py::class_<graph::Graph>(m, "Graph")
-      .def("__str__", &graph::Graph::text)
-      .def("positions", [](const graph::Graph& self) {
-        std::vector<size_t> positions;
-        for (const graph::Node& node : self.nodes) positions.push_back(node.position);
-        return positions;
-      });
+  py::class_<graph::Graph>(m, "Graph").def("__str__", &graph::Graph::text);
   py::class_<graph::Pass>(m, "Pass").def(
       "__call__",
       [](const graph::Pass& self, const graph::Graph& before) { return self.run(before); });
@@ -51,6 +44,7 @@ void bind_graphs(py::module_& m) {
     return by_name;
   });
   m.def("split_around", &graph::split_around);
+  m.def("first_position", [](const graph::Graph& of) { return of.nodes.front().position; });
   m.def("pending_graph", &pending_graph, without_gil);
   m.def("pending_program", &pending_program, without_gil);
 }

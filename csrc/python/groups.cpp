@@ -1,5 +1,3 @@
-#include "python/groups.h"
-
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
@@ -8,6 +6,7 @@
 #include "distributed/backend.h"
 #include "execution/buckets.h"
 #include "execution/synchronization.h"
+#include "python/bindings.h"
 #include "runtime/runtime.h"
 
 namespace py = pybind11;

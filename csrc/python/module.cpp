@@ -13,15 +13,10 @@
 #include "device/dispatch/fallback.h"
 #include "device/dispatch/registration.h"
 #include "device/generator.h"
-#include "execution/device_executor.h"
+#include "execution/executor.h"
 #include "execution/recorder.h"
 #include "execution/synchronization.h"
-#include "python/captures.h"
-#include "python/errors.h"
-#include "python/estimates.h"
-#include "python/graphs.h"
-#include "python/groups.h"
-#include "python/watching.h"
+#include "python/bindings.h"
 #include "runtime/runtime.h"
 
 namespace py = pybind11;

@@ -1,5 +1,3 @@
-#include "python/watching.h"
-
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/profiler_kineto.h>
 #include <torch/csrc/utils/pybind.h>
@@ -7,6 +5,7 @@
 #include "device/autograd.h"
 #include "graph/sites.h"
 #include "pjrt/profiler.h"
+#include "python/bindings.h"
 #include "runtime/events.h"
 #include "runtime/runtime.h"
 
@@ -75,9 +74,9 @@ void bind_watching(py::module_& m) {
   m.def("watch", [](uint64_t epoch, bool sites, bool sites_in_programs) {
     runtime::watcher().epoch = epoch;
     runtime::watcher().wants_sites = sites;
-    graph::sites_in_programs() = sites_in_programs;
+    graph::sites.in_programs = sites_in_programs;
   });
-  m.def("add_site", &graph::add_site);
+  m.def("add_site", [](std::string label) { return graph::sites.add(std::move(label)); });
   m.def("current_site", [] { return device::current_origin().site; });
   m.def("take_finished_runs", &runtime::take_finished_runs);
   m.def("report_to_profiler", [](const std::string& name, int64_t start, int64_t end) {

@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/interruption.h"
 #include "base/policy.h"
-#include "graph/dump.h"
+#include "graph/pipeline.h"
 #include "hlo/separate_updates.h"
 #include "runtime/runtime.h"
 
@@ -47,8 +47,7 @@ class LongCompileNotice {
                          "of it need no compile.\n";
           }
         }) {}
-  LongCompileNotice(const LongCompileNotice&) = delete;
-  LongCompileNotice& operator=(const LongCompileNotice&) = delete;
+  LongCompileNotice(LongCompileNotice&&) = delete;
   ~LongCompileNotice() {
     finished_ = {};
     thread_.join();

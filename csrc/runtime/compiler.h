@@ -28,8 +28,7 @@ std::string tpu_compile_options(const Source& source, pjrt::Options more = {});
 class LoadedProgram {
  public:
   explicit LoadedProgram(pjrt::LoadedExecutable loaded);
-  LoadedProgram(const LoadedProgram&) = delete;
-  LoadedProgram& operator=(const LoadedProgram&) = delete;
+  LoadedProgram(LoadedProgram&&) = delete;
   ~LoadedProgram();
 
   const pjrt::LoadedExecutable executable;

@@ -53,8 +53,7 @@ class EventScope {
  public:
   EventScope() = default;
   EventScope(const char* kind, std::string_view name);
-  EventScope(const EventScope&) = delete;
-  EventScope& operator=(const EventScope&) = delete;
+  EventScope(EventScope&&) = delete;
   ~EventScope();
 
  private:

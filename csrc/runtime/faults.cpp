@@ -1,6 +1,9 @@
 #include "runtime/faults.h"
 
 #include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <utility>
 
 #include "base/policy.h"
 
@@ -9,6 +12,17 @@ namespace {
 
 bool has(const std::vector<ThreadId>& threads, ThreadId thread) {
   return std::ranges::find(threads, thread) != threads.end();
+}
+
+struct Undone {
+  std::mutex mutex;
+  std::vector<StepTicket> steps;
+  std::atomic<bool> any;
+};
+
+Undone& undone() {
+  static auto& all = *new Undone();  // other threads may still be running at exit
+  return all;
 }
 
 }  // namespace
@@ -65,6 +79,21 @@ void Faults::throw_own_or_orphaned(ThreadId thread) {
 
 void Faults::throw_untold() {
   throw_first(caller(), [](const Audience& audience) { return audience.told_.empty(); });
+}
+
+void note_undone(std::span<const StepTicket> steps) {
+  const std::scoped_lock lock(undone().mutex);
+  undone().steps.insert(undone().steps.end(), steps.begin(), steps.end());
+  undone().any = !undone().steps.empty();
+}
+
+bool any_undone() { return undone().any; }
+
+std::vector<StepTicket> take_undone() {
+  if (!any_undone()) return {};
+  const std::scoped_lock lock(undone().mutex);
+  undone().any = false;
+  return std::exchange(undone().steps, {});
 }
 
 }  // namespace torch_tpu::runtime

@@ -1,6 +1,8 @@
 // The errors that launches have found, until each thread that they concern has been told.
 #pragma once
 
+#include <cstdint>
+#include <span>
 #include <vector>
 
 #include "base/error.h"
@@ -45,5 +47,13 @@ class Faults {
 
   std::vector<Fault> faults_;
 };
+
+/// Stands for one call of an optimizer's `step`. An optimizer counts its steps on the host, so it
+/// must hear of one whose writes were undone.
+using StepTicket = uint64_t;
+
+void note_undone(std::span<const StepTicket> steps);
+bool any_undone();
+std::vector<StepTicket> take_undone();
 
 }  // namespace torch_tpu::runtime

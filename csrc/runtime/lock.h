@@ -20,8 +20,7 @@ inline Lock global_lock() {
 class Unlocked {
  public:
   explicit Unlocked(Lock& lock) : lock_(lock) { lock_.unlock(); }
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
+  Unlocked(Unlocked&&) = delete;
   ~Unlocked() { lock_.lock(); }
 
  private:

@@ -2,8 +2,12 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <cstdint>
 #include <fstream>
+#include <iterator>
 #include <limits>
+#include <mutex>
 
 #include "base/interruption.h"
 #include "base/policy.h"
@@ -36,6 +40,16 @@ bool has_room(const Device& device, int64_t bytes) {
   return client.platform_name() != "cpu" || host_has(bytes);
 }
 
+int64_t most_mappings() {
+  int64_t limit = 0;
+  return std::ifstream("/proc/sys/vm/max_map_count") >> limit ? limit : 65530;
+}
+
+int64_t mappings() {
+  std::ifstream list("/proc/self/maps");
+  return std::count(std::istreambuf_iterator<char>(list), {}, '\n');
+}
+
 }  // namespace
 
 void check_room(int index, int64_t bytes) {
@@ -64,6 +78,20 @@ void make_room(int device, Holding holding) {
 
 pjrt::Buffer upload_with_room(int device, const hlo::Type& type, const pjrt::HostData& source) {
   return with_room(device, [&] { return Runtime::get().upload(device, type, source); });
+}
+
+bool mappings_run_short(std::string_view text) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  static const int64_t budget = most_mappings() / 2;
+  // Counting is slow, so it waits until a kernel for every line could have used up the room.
+  static int64_t room = 0;
+  const int64_t most_needed = 3 * std::ranges::count(text, '\n');
+  room -= most_needed;
+  if (room >= 0) return false;
+  const int64_t left = budget - mappings();
+  room = left - most_needed;
+  return left < 0;
 }
 
 }  // namespace torch_tpu::runtime

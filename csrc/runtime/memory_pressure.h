@@ -2,6 +2,7 @@
 // the host's lead over the device, since work in flight holds memory too.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "hlo/type.h"
@@ -34,5 +35,10 @@ void check_room(int device, int64_t bytes);
 
 /// With the global lock.
 pjrt::Buffer upload_with_room(int device, const hlo::Type& type, const pjrt::HostData& source);
+
+/// XLA's CPU compiler maps three regions of memory for each kernel, and crashes once the process
+/// has as many as Linux allows. A few hundred programs are enough. This says whether old ones
+/// should be unloaded before `text` is compiled.
+bool mappings_run_short(std::string_view text);
 
 }  // namespace torch_tpu::runtime

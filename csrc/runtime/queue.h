@@ -11,7 +11,6 @@
 
 #include "pjrt/buffer.h"
 #include "runtime/faults.h"
-#include "runtime/undone_steps.h"
 
 namespace torch_tpu::runtime {
 

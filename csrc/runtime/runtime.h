@@ -5,7 +5,6 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
-#include <optional>
 #include <string>
 
 #include "hlo/type.h"

@@ -25,8 +25,7 @@ struct Registration {
     id = ++living().last;
     living().ids.insert(id);
   }
-  Registration(const Registration&) = delete;
-  Registration& operator=(const Registration&) = delete;
+  Registration(Registration&&) = delete;
   ~Registration() {
     if (pjrt::Plugin::in_forked_child()) return;  // where the lock's owner may be gone
     const std::scoped_lock lock(living().mutex);

@@ -6,7 +6,7 @@
 #include "graph/lowering.h"
 #include "graph/pipeline.h"
 #include "runtime/runtime.h"
-#include "trace/to_graph.h"
+#include "trace/segment.h"
 
 namespace torch_tpu::trace {
 namespace {

@@ -20,8 +20,7 @@ struct CapturedOperation {
 class Capture {
  public:
   Capture(int device, std::string name);
-  Capture(const Capture&) = delete;
-  Capture& operator=(const Capture&) = delete;
+  Capture(Capture&&) = delete;
   ~Capture();
 
   /// This thread's innermost, or null. It takes no lock.

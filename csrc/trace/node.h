@@ -99,8 +99,7 @@ class ArrayRef {
 class ArrayRefs : public SmallVector<Array*, 6> {
  public:
   ArrayRefs() = default;
-  ArrayRefs(const ArrayRefs&) = delete;
-  ArrayRefs& operator=(const ArrayRefs&) = delete;
+  ArrayRefs(ArrayRefs&&) = delete;
   ~ArrayRefs() {
     for (Array* array : *this) ArrayRef::adopt(array);
   }

@@ -55,17 +55,17 @@ Segment::Segment(std::vector<Node*> selected) : nodes(std::move(selected)) {
   add_checked_writes();
 }
 
-std::vector<Segment::Write> Segment::writes() const {
-  std::vector<Write> found;
+std::vector<graph::Write> Segment::writes() const {
+  std::vector<graph::Write> found;
   std::unordered_map<uint64_t, uint32_t> slots;  // by version
-  for (uint32_t i = 0; i < nodes.size(); ++i) {
-    for (const Array* operand : nodes[i]->operands) {
+  for (const Node* node : nodes) {
+    for (const Array* operand : node->operands) {
       if (operand->version != 0) slots.try_emplace(operand->version, operand->slot);
     }
-    for (const Array* result : nodes[i]->results) {
+    for (const Array* result : node->results) {
       if (result == nullptr) continue;
       const auto before = result->replaces == 0 ? slots.end() : slots.find(result->replaces);
-      if (before != slots.end()) found.push_back({i, result->slot, before->second});
+      if (before != slots.end()) found.push_back({result->slot, before->second});
       if (result->version != 0) slots.try_emplace(result->version, result->slot);
     }
   }
@@ -85,7 +85,7 @@ void Segment::add_checked_writes() {
       std::ranges::find_if(nodes, [](const Node* node) { return node->operation->has_checks; });
   if (first_check == nodes.end()) return;
   std::vector<bool> long_lived(values.size());
-  for (const Write& write : writes()) {
+  for (const graph::Write& write : writes()) {
     long_lived[write.value] = graph::is_input(write.before) || long_lived[write.before];
     if (long_lived[write.value] && *values[write.value]->type == *at(write.before)->type)
       checked_writes.push_back(write);
@@ -94,7 +94,7 @@ void Segment::add_checked_writes() {
   auto next = checked_writes.begin();
   for (uint32_t i = 0; i < nodes.size() && !checked_writes.empty(); ++i) {
     digest.add((nodes[i]->taped ? 1U : 0U) | (nodes[i]->backward ? 2U : 0U));
-    for (; next != checked_writes.end() && next->node == i; ++next)
+    for (; next != checked_writes.end() && values[next->value]->producer == nodes[i]; ++next)
       digest.add(next->value).add(next->before);
     if (next != checked_writes.begin() && nodes.begin() + i >= first_check) digests[i].add(digest);
   }

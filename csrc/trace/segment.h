@@ -29,16 +29,12 @@ struct Segment {
   /// Those of its collectives, which are all of one group.
   std::shared_ptr<ops::Peers> peers;
 
-  /// Where a node's result was written over an earlier value of the segment.
-  struct Write {
-    uint32_t node, value;
-    uint32_t before;  // a slot
-  };
-  /// Those to tensors that had a value before the segment, if it has checks. They are in `digests`.
-  std::vector<Write> checked_writes;
+  /// The writes to tensors that had a value before the segment, if it has checks. They are in
+  /// `digests`.
+  std::vector<graph::Write> checked_writes;
 
   /// All of them, in order.
-  std::vector<Write> writes() const;
+  std::vector<graph::Write> writes() const;
   bool updates_parameters() const;
   Array* at(uint32_t slot) const {
     return (graph::is_input(slot) ? inputs : values)[slot & ~graph::kInput];
@@ -65,5 +61,9 @@ struct Segment {
 
 /// The pending nodes that `arrays` need, in order.
 std::vector<Node*> ancestors(std::span<const ArrayRef> arrays);
+
+/// Copies out all that its program depends on. The graph has the segment's slots, and returns those
+/// in `outputs`.
+graph::Graph to_graph(const Segment& segment, std::vector<graph::Slot> outputs);
 
 }  // namespace torch_tpu::trace

@@ -13,8 +13,7 @@ namespace torch_tpu::trace {
 class Storage {
  public:
   Storage(int device, int64_t bytes);
-  Storage(const Storage&) = delete;
-  Storage& operator=(const Storage&) = delete;
+  Storage(Storage&&) = delete;
   ~Storage();
 
   int device() const { return device_; }

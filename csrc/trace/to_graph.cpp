@@ -1,7 +1,6 @@
-#include "trace/to_graph.h"
-
 #include <unordered_map>
 
+#include "trace/segment.h"
 #include "trace/undo.h"
 
 namespace torch_tpu::trace {
@@ -30,8 +29,7 @@ graph::Graph to_graph(const Segment& segment, std::vector<graph::Slot> outputs) 
   graph::Graph graph{.inputs = inputs_of(segment, outputs)};
   graph.outputs = std::move(outputs);
   graph.scalar_count = segment.scalars.size();
-  for (const Segment::Write& write : segment.checked_writes)
-    graph.checked_writes.push_back({write.value, write.before});
+  graph.checked_writes = segment.checked_writes;
 
   const std::vector<bool> in_step = segment.checked_writes.empty()
                                         ? std::vector<bool>(segment.nodes.size())

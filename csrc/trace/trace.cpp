@@ -28,6 +28,15 @@ std::shared_ptr<Trace> Trace::make(int device, Kind kind) {
   return registry().emplace_back(std::make_shared<Trace>(device, kind));
 }
 
+const std::shared_ptr<Trace>& Trace::of_this_thread(int device) {
+  thread_local std::vector<std::shared_ptr<Trace>> traces;
+  const size_t index = (2 * device) + (Snapshot::number() == 0 ? 0 : 1);
+  if (traces.size() <= index) traces.resize(index + 1);
+  std::shared_ptr<Trace>& trace = traces[index];
+  if (!trace || trace->snapshot() != Snapshot::number()) trace = make(device, Kind::Thread);
+  return trace;
+}
+
 std::vector<std::shared_ptr<Trace>> Trace::all() { return registry(); }
 
 std::vector<std::shared_ptr<Trace>> Trace::active_on(int device) {

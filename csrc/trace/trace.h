@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/undone_steps.h"
+#include "runtime/faults.h"
 #include "trace/node.h"
 
 namespace torch_tpu::trace {
@@ -58,6 +58,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
 
   Trace(int device, Kind kind);
   static std::shared_ptr<Trace> make(int device, Kind kind);
+  static const std::shared_ptr<Trace>& of_this_thread(int device);
   static std::vector<std::shared_ptr<Trace>> all();
   /// Those of every thread, under the current snapshot or outside any.
   static std::vector<std::shared_ptr<Trace>> active_on(int device);

@@ -85,7 +85,7 @@ void undo_step(Trace& trace, const Error& error) {
 
   std::vector<Array*> last_good(segment.values.size());
   std::vector<std::pair<Storage*, ArrayRef>> restored;
-  for (const Segment::Write& write : segment.writes()) {
+  for (const graph::Write& write : segment.writes()) {
     if (!lost[write.value]) continue;
     const bool good = graph::is_input(write.before) || !lost[write.before];
     Array* earlier = last_good[write.value] =

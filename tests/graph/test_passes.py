@@ -129,13 +129,13 @@ def chain(length):
 
 def test_a_split_falls_on_both_sides_of_a_run_of_nodes():
     graph = chain(12)
-    after = _C.split_around(set(graph.positions()[3:5]))(graph)
+    after = _C.split_around({_C.first_position(graph) + i for i in (3, 4)})(graph)
     assert names(after) == 3 * ["sin"] + ["split"] + 2 * ["sin"] + ["split"] + 7 * ["sin"]
 
 
 def test_a_split_that_spares_too_little_is_not_made():
     graph = chain(5)
-    assert "split" not in names(_C.split_around({graph.positions()[2]})(graph))
+    assert "split" not in names(_C.split_around({_C.first_position(graph) + 2})(graph))
 
 
 def test_the_dump_has_each_graph_before_and_after_each_pass(tmp_path):

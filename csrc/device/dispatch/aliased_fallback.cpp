@@ -1,12 +1,14 @@
-#include "device/dispatch/aliased_fallback.h"
-
+// Runs an op on the CPU when it writes to memory that several of its arguments share. PyTorch's
+// fallback copies each argument apart, which loses writes and hides overlaps.
 #include <ATen/MemoryOverlap.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 
 #include <map>
 #include <span>
 
 #include "device/bridge.h"
+#include "device/dispatch/fallback.h"
 
 namespace torch_tpu::device {
 namespace {

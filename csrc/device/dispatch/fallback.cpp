@@ -12,7 +12,6 @@
 
 #include "device/bridge.h"
 #include "device/context.h"
-#include "device/dispatch/aliased_fallback.h"
 #include "device/dispatch/signature.h"
 #include "device/generator.h"
 #include "execution/recorder.h"

@@ -27,4 +27,8 @@ void forbid_fallback(bool forbidden);
 std::map<std::string, int64_t> fallback_counts();
 void reset_fallback_counts();
 
+/// For an op that writes to memory that several of its arguments share. False, with nothing done,
+/// if no written storage is seen twice.
+bool run_aliased_on_cpu(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack);
+
 }  // namespace torch_tpu::device

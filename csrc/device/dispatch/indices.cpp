@@ -1,4 +1,5 @@
-#include "device/dispatch/indices.h"
+// Brings the indices of advanced indexing into the form that the lowerings take.
+#include "device/dispatch/kernel.h"
 
 #include <ATen/core/List.h>
 

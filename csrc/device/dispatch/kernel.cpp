@@ -1,10 +1,8 @@
 #include "device/dispatch/kernel.h"
 
 #include "device/dispatch/fallback.h"
-#include "device/dispatch/indices.h"
 #include "device/dispatch/overlap.h"
 #include "device/dispatch/signature.h"
-#include "device/dispatch/tracing.h"
 #include "device/generator.h"
 #include "execution/recorder.h"
 

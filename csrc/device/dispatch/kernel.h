@@ -34,4 +34,11 @@ class Kernel final : public c10::OperatorKernel {
   OutputRules outputs_;
 };
 
+/// For an op of (self, indices, ...): moves the indices to the device, and turns masks into
+/// positions, which reads their counts. Returns true if it has served the call without that.
+bool prepare_indices(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+
+/// Under the tracer it serves a call of `convolution` as `_convolution`, and returns true.
+bool trace_convolution(torch::jit::Stack& stack);
+
 }  // namespace torch_tpu::device

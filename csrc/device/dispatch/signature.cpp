@@ -7,7 +7,6 @@
 #include "base/memo.h"
 #include "base/policy.h"
 #include "device/dispatch/fallback.h"
-#include "device/dispatch/strides.h"
 #include "runtime/runtime.h"
 
 namespace torch_tpu::device {

@@ -1,10 +1,11 @@
-#include "device/dispatch/strides.h"
-
+// How results are laid out where PyTorch's shape function does not say: as the CPU's kernel would.
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorIterator.h>
 #include <c10/util/strides.h>
 
 #include <algorithm>
+
+#include "device/dispatch/signature.h"
 
 namespace torch_tpu::device {
 namespace {

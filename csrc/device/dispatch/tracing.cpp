@@ -1,4 +1,6 @@
-#include "device/dispatch/tracing.h"
+// torch.jit.trace does not record `convolution`, but the `_convolution` that PyTorch's kernel
+// calls.
+#include "device/dispatch/kernel.h"
 
 #include <ATen/TracerMode.h>
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -1,6 +1,6 @@
-#include "graph/passes/split.h"
-
+// Parts the nodes that need a compile for each size from those that can be padded.
 #include "base/policy.h"
+#include "graph/pipeline.h"
 
 namespace torch_tpu::graph {
 

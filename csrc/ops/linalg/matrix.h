@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "ops/common.h"
-#include "ops/linalg/products.h"
+#include "ops/linalg/matmul.h"
 
 namespace torch_tpu::ops {
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/linalg/products.h"
+#include "ops/linalg/matmul.h"
 #include "ops/random/draws.h"
 
 namespace torch_tpu::ops {

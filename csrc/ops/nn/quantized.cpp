@@ -1,6 +1,6 @@
 // Products of 8-bit types, and the rounding that quantization-aware training simulates.
 #include "ops/exact.h"
-#include "ops/linalg/products.h"
+#include "ops/linalg/matmul.h"
 
 namespace torch_tpu::ops {
 namespace {

@@ -1,6 +1,6 @@
 // Recurrent layers: the cells that PyTorch calls on any accelerator, and whole layers as loops.
 #include "ops/common.h"
-#include "ops/linalg/products.h"
+#include "ops/linalg/matmul.h"
 
 namespace torch_tpu::ops {
 namespace {

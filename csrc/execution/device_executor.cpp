@@ -1,7 +1,7 @@
+// The executor that compiles and launches. In a rehearsal its compiler asks libtpu first.
 #include <unordered_set>
 
 #include "base/interruption.h"
-// The executor that compiles and launches. In a rehearsal its compiler asks libtpu first.
 #include "execution/executor.h"
 #include "runtime/memory_pressure.h"
 

@@ -1,11 +1,11 @@
 // The parts of torch_tpu._C, each in the file of its name.
-// Which Python exception each of ours becomes.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
 namespace torch_tpu {
 
+/// Which Python exception each of ours becomes.
 void bind_errors(pybind11::module_& m);
 void bind_estimates(pybind11::module_& m);
 /// What torch.compile, export and JAX functions are built on.

@@ -1,11 +1,12 @@
 """Each pass, called on the graph of some pending work, and the dumps around it."""
 
+import gc
 import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_like_cpu, assert_matches, run_script
+from support import DEVICE, assert_like_cpu, assert_matches, count, run_script
 from torch.utils.checkpoint import checkpoint
 
 from torch_tpu import _C
@@ -26,10 +27,10 @@ def line_of(graph, op):
 
 
 def test_a_graph_outlives_its_tensors_and_holds_no_memory():
-    before = torch.tpu.memory_allocated()
+    gc.collect()
+    before = torch.tpu.memory_allocated(), count("pending_ops")
     graph = _C.pending_graph(torch.ones(2, 3).to(DEVICE).sin() * 2)
-    assert torch.tpu.memory_allocated() == before
-    assert torch.tpu.stats()["pending_ops"] == 0
+    assert (torch.tpu.memory_allocated(), count("pending_ops")) == before
     assert str(graph).splitlines() == [
         "input %in0: Float[2, 3]",
         "%0: Float[2, 3] = aten::sin(%in0)",

@@ -66,7 +66,10 @@ def main():
         world.comms = []
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
     ShardingPropagator._fake_mode_lock = threading.Lock()
-    store = dist.HashStore()
+    # Its first use imports a module, and so takes logging's lock and then Dynamo's, which a thread
+    # that is compiling takes in the other order.
+    with torch.profiler.record_function("start"):
+        store = dist.HashStore()
     for rank in range(args.threads):
         given = store, rank, args.threads, args.names, args.folder
         threading.Thread(target=as_thread, args=given).start()

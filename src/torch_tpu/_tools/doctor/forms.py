@@ -66,7 +66,7 @@ def _guarded_writes(device: str) -> torch.Tensor:
         optimizer.zero_grad()
         with contextlib.suppress(IndexError):
             x, labels = torch.randn(2, 8).to(device), torch.tensor([0, label]).to(device)
-            loss = nn.functional.cross_entropy(layer(x), labels)
+            loss = nn.functional.nll_loss(layer(x), labels)  # no softmax: a chip's exp is coarse
             loss.backward()
             optimizer.step()
             loss.item()

@@ -51,6 +51,7 @@ file(GLOB_RECURSE translation_sources CONFIGURE_DEPENDS csrc/hlo/*.cpp csrc/ops/
   csrc/graph/*.cpp)
 add_library(translation OBJECT ${translation_sources})
 target_precompile_headers(translation PRIVATE ${standard_headers})
+set_target_properties(translation PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
 if(NOT sanitizer)
   target_compile_options(translation PRIVATE $<$<CONFIG:Release>:-O1>)
 endif()

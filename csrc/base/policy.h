@@ -56,6 +56,9 @@ inline constexpr int64_t kMostSummedTerms = int64_t{1} << 20;
 inline constexpr double kFreeWork = 1 << 20;
 /// As shares of an average launch's work: what a wider bucket may add, and all that may be wasted.
 inline constexpr double kWidening = 0.15, kMostWaste = 0.4;
+/// The waste of several sizes multiplies: five that go from 17 to 32 take 24 times the memory.
+/// Where arrays would grow by more than this factor and these elements, the buckets are finer.
+inline constexpr double kMostSwelling = 4, kSmallSwelling = 1 << 24;
 /// Sizes that get exact code first. Two are often all there is: a short last batch, say.
 inline constexpr size_t kExactSizes = 2;
 /// Collectives cut a step into many programs, of which those of two layers differ only in sizes.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <ranges>
 #include <utility>
 
 #include "base/policy.h"
@@ -119,6 +120,13 @@ Dims choose_bounds(const Plan& plan, const Dims& lengths, const Pins& pins, doub
   for (Quantity leader : followers.leaders) {
     bounds[leader] = pins.contains(leader) ? pins.at(leader) : bucket(lengths[leader]);
   }
+  const auto swells = [&] { return plan.swells(lengths, followers.completed(bounds)); };
+  const bool may_widen = !swells();
+  for (Quantity leader : std::views::reverse(followers.leaders)) {
+    const auto step = static_cast<int64_t>((std::bit_ceil<uint64_t>(lengths[leader]) + 7) / 8);
+    if (!pins.contains(leader) && swells())
+      bounds[leader] = (lengths[leader] + step - 1) / step * step;
+  }
   const double tight = plan.work(followers.completed(bounds));
   const auto affordable = [&](const Dims& wider, Quantity leader) {
     const double work = plan.work(followers.completed(wider));
@@ -130,7 +138,7 @@ Dims choose_bounds(const Plan& plan, const Dims& lengths, const Pins& pins, doub
     return wider[leader] <= std::max<int64_t>(256, 4 * length) &&
            work <= tight + (policy::kWidening * usual_work) + policy::kFreeWork;
   };
-  for (bool widened = true; std::exchange(widened, false);) {
+  for (bool widened = may_widen; std::exchange(widened, false);) {
     for (Quantity leader : followers.leaders) {
       Dims wider = bounds;
       wider[leader] = bucket(bounds[leader] + 1);

@@ -5,6 +5,8 @@
 #include <ranges>
 #include <utility>
 
+#include "base/policy.h"
+
 namespace torch_tpu::bounds {
 namespace {
 
@@ -12,6 +14,12 @@ namespace {
 void divide(Layout& layout, int64_t divisor) {
   layout.back().size /= divisor;
   if (layout.back().size == 1) layout.pop_back();
+}
+
+double evaluate(const std::pair<const Dims, double>& term, const Dims& values) {
+  double product = term.second;
+  for (Quantity quantity : term.first) product *= static_cast<double>(values[quantity]);
+  return product;
 }
 
 }  // namespace
@@ -195,12 +203,15 @@ std::optional<Dims> Plan::lengths(const Dims& numbers) const {
 
 double Plan::work(const Dims& values) const {
   double total = 0;
-  for (const auto& [monomial, coefficient] : work_) {
-    double term = coefficient;
-    for (Quantity quantity : monomial) term *= static_cast<double>(values[quantity]);
-    total += term;
-  }
+  for (const auto& term : work_) total += evaluate(term, values);
   return total;
+}
+
+bool Plan::swells(const Dims& lengths, const Dims& bounds) const {
+  return std::ranges::any_of(work_, [&](const auto& term) {
+    return evaluate(term, bounds) >
+           (policy::kMostSwelling * evaluate(term, lengths)) + policy::kSmallSwelling;
+  });
 }
 
 }  // namespace torch_tpu::bounds

@@ -55,6 +55,8 @@ class Plan {
   std::optional<Dims> lengths(const Dims& numbers) const;
   /// The arithmetic operations and the elements of arguments, at these lengths or bounds.
   double work(const Dims& values) const;
+  /// Whether the arrays of some shape would take far more memory within `bounds`.
+  bool swells(const Dims& lengths, const Dims& bounds) const;
 
  private:
   Layout as_factor(Quantity quantity) const;

@@ -3,6 +3,7 @@
 
 #include "base/interruption.h"
 #include "execution/executor.h"
+#include "execution/repadding.h"
 #include "runtime/memory_pressure.h"
 
 namespace torch_tpu::execution {
@@ -63,7 +64,6 @@ std::shared_ptr<Code> shared_among_replicas(const std::shared_ptr<Code>& code) {
 
 class DeviceExecutor final : public Executor {
  public:
-  bool computes() const override { return true; }
   const ops::Target& target() const override { return Runtime::get().target(); }
   Buckets* buckets() override { return &buckets_; }
 

@@ -10,7 +10,6 @@ class DryRun final : public Executor {
  public:
   explicit DryRun(const ops::Target& target) : target_(target), snapshot_(Snapshot::take()) {}
 
-  bool computes() const override { return false; }
   const ops::Target& target() const override { return target_; }
   void touch(Storage& storage) override { snapshot_.touch(storage); }
 
@@ -53,10 +52,7 @@ void end_dry_run() {
   Executor::current() = device_executor();
 }
 
-bool in_dry_run() {
-  const Lock lock = global_lock();
-  return !Executor::current()->computes();
-}
+bool in_dry_run() { return Snapshot::current() != nullptr; }
 
 DryRunLog take_dry_run_log() {
   const Lock lock = global_lock();

@@ -1,5 +1,5 @@
 // Records and cuts as usual, but keeps each program's text where it would be compiled and launched.
-// It applies to every thread. Each function takes the global lock.
+// It applies to every thread. None of these needs the global lock.
 #pragma once
 
 #include "execution/program.h"

@@ -20,8 +20,6 @@ class Executor {
   /// That of every thread. Copy it to keep it while the lock is away.
   static std::shared_ptr<Executor>& current();
 
-  /// Whether its launches give values.
-  virtual bool computes() const = 0;
   virtual const ops::Target& target() const = 0;
   /// Null if its programs are never padded.
   virtual Buckets* buckets() { return nullptr; }
@@ -50,10 +48,6 @@ const std::shared_ptr<Executor>& device_executor();
 void forget_sizes();
 /// The same, and every program that is loaded.
 void forget_programs();
-
-/// Waits, without the lock, for the inputs that will be read on the host to be padded anew. Returns
-/// whether it did, after which the segment is no longer valid.
-bool await_moved_inputs(Lock& lock, const Program& program, const Segment& segment, int device);
 
 /// Launches on the device. It gives the lock up, and the segment is then no longer valid. The first
 /// `steps` of the trace's optimizer steps are part of the segment. If it throws with its inputs

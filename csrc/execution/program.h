@@ -62,6 +62,9 @@ struct Program {
   /// gradients and logits that are alive at a log line are mostly not where the loop comes round.
   /// It leaves out only values that nothing but storages refer to.
   bool serves(const Segment& segment) const;
+  std::shared_ptr<const bounds::Padding> padding_of(size_t input) const {
+    return fit ? fit->inputs[input] : nullptr;
+  }
   Event event(std::string kind, bool training) const;
 
   /// Says what the program is, for errors.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "execution/dry_run.h"
 #include "execution/executor.h"
 #include "execution/launch.h"
 #include "trace/capture.h"
@@ -130,7 +131,7 @@ void run_alone(const std::shared_ptr<const ops::Operation>& operation, const Vie
 
 std::optional<size_t> begin_optimizer_step(int device, StepTicket ticket) {
   const Lock lock = global_lock();
-  if (!Executor::current()->computes() || Capture::current() != nullptr) return std::nullopt;
+  if (in_dry_run() || Capture::current() != nullptr) return std::nullopt;
   Trace& trace = *Trace::of_this_thread(device);
   trace.optimizer_steps.push_back({trace.end(), trace.end() + 1, ticket, false});
   return trace.end();

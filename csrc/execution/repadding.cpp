@@ -26,10 +26,22 @@ Memo<Move>& moves() {
   return all;
 }
 
-[[maybe_unused]] const auto move_unloader = unloaders().emplace_back(+[] { moves().clear(); });
+auto& copies = *new std::vector<std::weak_ptr<Array::Repadded>>;
+
+[[maybe_unused]] const auto move_unloader = unloaders().emplace_back(+[] {
+  moves().clear();
+  for (const auto& copy : copies) {
+    if (copy.use_count() == 1) copy.lock()->buffer = {};
+  }
+});
 
 bool same(const std::shared_ptr<const Padding>& a, const std::shared_ptr<const Padding>& b) {
   return a == b || (a && b && *a == *b);
+}
+
+bool needs_move(const std::shared_ptr<const Padding>& padding, const Array& array) {
+  return !same(padding, array.padding) &&
+         !(array.repadded && array.repadded->buffer && same(padding, array.repadded->padding));
 }
 
 pjrt::Buffer move(const Array& array, const Padding& to, int device) {
@@ -64,17 +76,30 @@ pjrt::Buffer move(const Array& array, const Padding& to, int device) {
 
 }  // namespace
 
-bool needs_move(const std::shared_ptr<const Padding>& padding, const Array& array) {
-  return !same(padding, array.padding) &&
-         !(array.repadded && same(padding, array.repadded->padding));
+bool await_moved_inputs(Lock& lock, const Program& program, const Segment& segment, int device) {
+  std::vector<pjrt::Event> awaited;
+  for (size_t i = 0; i < segment.inputs.size(); ++i) {
+    if (needs_move(program.padding_of(i), *segment.inputs[i]) && !segment.inputs[i]->uploaded) {
+      pjrt::Event ready = segment.inputs[i]->buffer.ready_event();
+      if (!ready.ready()) awaited.push_back(std::move(ready));
+    }
+  }
+  if (awaited.empty()) return false;
+  const Unlocked unlocked(lock);
+  Runtime::get().device(device).queue.await_collectives();
+  for (const pjrt::Event& ready : awaited) ready.wait();
+  return true;
 }
 
 const pjrt::Buffer& buffer_with(const std::shared_ptr<const Padding>& padding, Array& array,
                                 int device) {
   if (same(padding, array.padding)) return array.buffer;
   if (needs_move(padding, array)) {
-    pjrt::Buffer moved = move(array, padding ? *padding : Padding::none(array.type->dims), device);
-    array.repadded = std::make_unique<Array::Repadded>(Array::Repadded{padding, std::move(moved)});
+    array.repadded = std::make_shared<Array::Repadded>(
+        padding, move(array, padding ? *padding : Padding::none(array.type->dims), device));
+    if (copies.size() == copies.capacity())
+      std::erase_if(copies, [](const auto& copy) { return copy.expired(); });
+    copies.push_back(array.repadded);
   }
   return array.repadded->buffer;
 }

@@ -13,7 +13,8 @@ const pjrt::Buffer& buffer_with(const std::shared_ptr<const bounds::Padding>& pa
 /// Waits for the array's elements, without their padding.
 void read(const Array& array, std::span<std::byte> destination);
 
-/// Whether `buffer_with` has to move the array's value.
-bool needs_move(const std::shared_ptr<const bounds::Padding>& padding, const Array& array);
+/// Waits, without the lock, for the inputs that will be read on the host to be padded anew. Returns
+/// whether it did, after which the segment is no longer valid.
+bool await_moved_inputs(Lock& lock, const Program& program, const Segment& segment, int device);
 
 }  // namespace torch_tpu::execution

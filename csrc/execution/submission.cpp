@@ -42,12 +42,7 @@ std::vector<int64_t> withheld(const Program& program, const Segment& segment,
   return kept;
 }
 
-const std::shared_ptr<const bounds::Padding>& padding_of(const Program& program, size_t input) {
-  static const std::shared_ptr<const bounds::Padding> none;
-  return program.fit ? program.fit->inputs[input] : none;
-}
-
-// What one launch is given. It borrows the code's words, which a launch on another device would
+// What one launch is given. It borrows the code's scalars, which a launch on another device would
 // otherwise replace while the lock is away.
 struct Arguments {
   Arguments(const Program& program, const Segment& segment, int device)
@@ -55,8 +50,10 @@ struct Arguments {
         scalars(std::exchange(code.scalars, {})),
         lengths(std::exchange(code.lengths, {})) {
     buffers.reserve(code.source.arguments);
-    for (Array* input : segment.inputs)
-      buffers.push_back(buffer_with(padding_of(program, buffers.size()), *input, device).get());
+    for (Array* input : segment.inputs) {
+      buffers.push_back(buffer_with(program.padding_of(buffers.size()), *input, device).get());
+      if (input->repadded) copies.push_back(input->repadded);
+    }
     if (!program.packing.uses().empty())
       buffers.push_back(scalars.on(device, program.packing.pack(segment.scalars)));
     if (program.fit && !program.fit->lengths.empty())
@@ -78,6 +75,7 @@ struct Arguments {
   Code& code;
   ScalarBuffer scalars, lengths;
   std::vector<ArrayRef> inputs;
+  std::vector<std::shared_ptr<Array::Repadded>> copies;
   std::vector<PJRT_Buffer*> buffers;
   std::vector<int64_t> kept;  // those that are not donated after all
 };
@@ -138,21 +136,6 @@ void inherit_faults(Queue& queue, const Segment& segment, ThreadId thread) {
 }
 
 }  // namespace
-
-bool await_moved_inputs(Lock& lock, const Program& program, const Segment& segment, int device) {
-  std::vector<pjrt::Event> awaited;
-  for (size_t i = 0; i < segment.inputs.size(); ++i) {
-    if (needs_move(padding_of(program, i), *segment.inputs[i]) && !segment.inputs[i]->uploaded) {
-      pjrt::Event ready = segment.inputs[i]->buffer.ready_event();
-      if (!ready.ready()) awaited.push_back(std::move(ready));
-    }
-  }
-  if (awaited.empty()) return false;
-  const Unlocked unlocked(lock);
-  Runtime::get().device(device).queue.await_collectives();
-  for (const pjrt::Event& ready : awaited) ready.wait();
-  return true;
-}
 
 bool submit(Lock& lock, Program& program, const Segment& segment, Trace& trace, size_t steps) {
   Device& device = Runtime::get().device(trace.device());

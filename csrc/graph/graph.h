@@ -1,5 +1,5 @@
 // What one program computes, as a plain value. It refers to no storage and to no recorded node, so
-// it needs no lock. Nothing changes a graph once it is made: a pass gives a new one.
+// it needs no lock. Nothing changes a graph that is shared: a pass works on its own.
 #pragma once
 
 #include <memory>

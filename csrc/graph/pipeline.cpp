@@ -13,12 +13,12 @@ void write_dump(const std::filesystem::path& path, const std::string& text) {
           "TORCH_TPU_DUMP_DIR: cannot write ", path.native());
 }
 
-Graph Pass::operator()(const Graph& graph, const std::string& dump_dir) const {
-  if (dump_dir.empty()) return run(graph);
+Graph Pass::operator()(Graph graph, const std::string& dump_dir) const {
+  if (dump_dir.empty()) return run(std::move(graph));
   const std::string before = graph.text();
   const std::string stem = str(dump_dir, '/', Digest().add(before).hex(), '.', name);
   write_dump(stem + ".before.txt", before);
-  Graph after = run(graph);
+  Graph after = run(std::move(graph));
   write_dump(stem + ".after.txt", after.text());
   return after;
 }
@@ -29,7 +29,7 @@ std::multimap<int, Pass>& passes() {
 }
 
 Graph run_passes(Graph graph, const std::string& dump_dir) {
-  for (const auto& [order, pass] : passes()) graph = pass(graph, dump_dir);
+  for (const auto& [order, pass] : passes()) graph = pass(std::move(graph), dump_dir);
   return graph;
 }
 

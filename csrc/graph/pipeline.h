@@ -16,10 +16,10 @@ namespace torch_tpu::graph {
 /// flags.
 struct Pass {
   std::string name;
-  std::function<Graph(const Graph&)> run;
+  std::function<Graph(Graph)> run;  // it is given a copy of its own
 
   /// Unless `dump_dir` is empty, it also writes the graph there before and after.
-  Graph operator()(const Graph& graph, const std::string& dump_dir) const;
+  Graph operator()(Graph graph, const std::string& dump_dir) const;
 };
 
 /// In the order in which they run.

@@ -29,7 +29,8 @@ namespace torch_tpu::ops {
 // Lowerings read like formulas, with the builder's ops unqualified.
 using namespace hlo;  // NOLINT(*-using-namespace)
 
-using Indices = std::vector<std::optional<Value>>;
+using Maybe = std::optional<Value>;
+using Indices = std::vector<Maybe>;
 
 class Operand {
  public:

@@ -8,8 +8,7 @@
 namespace torch_tpu::ops {
 namespace {
 
-using hlo::Instruction;
-using hlo::Value;
+using hlo::Instruction, hlo::Value;
 
 bool is_one_number(Value x) {
   const Instruction* spread = x.builder().made_by(x, "stablehlo.broadcast_in_dim");

@@ -8,8 +8,7 @@
 namespace torch_tpu::ops {
 namespace {
 
-using hlo::DType;
-using hlo::Value;
+using hlo::DType, hlo::Value;
 
 // The 32- or 64-bit type in which a real scalar travels.
 DType carrier(DType dtype) {

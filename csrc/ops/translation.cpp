@@ -5,8 +5,7 @@
 
 namespace torch_tpu::ops {
 
-using hlo::DType;
-using hlo::Value;
+using hlo::DType, hlo::Value;
 
 Value Translation::scalar(ScalarUse use) {
   Value& value = scalars_[{use.index, use.dtype}];

@@ -1,5 +1,5 @@
-// What is given up when a device's memory runs out: loaded programs, which can be loaded again, and
-// the host's lead over the device, since work in flight holds memory too.
+// What is given up when a device's memory runs out: programs and padded copies, which can be made
+// again, and the host's lead over the device, since work in flight holds memory too.
 #pragma once
 
 #include <string_view>
@@ -13,7 +13,7 @@ namespace torch_tpu::runtime {
 /// Whether the caller has the global lock.
 enum class Holding : uint8_t { Lock, Nothing };
 
-/// Each drops some loaded programs, and is called with the global lock. They are added at load.
+/// Each drops some of those, and is called with the global lock. They are added at load.
 std::vector<void (*)()>& unloaders();
 
 void make_room(int device, Holding holding);

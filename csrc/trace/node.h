@@ -28,9 +28,9 @@ struct Array {
   std::shared_ptr<const bounds::Padding> padding;  // null if the buffer is of `type`
   struct Repadded {
     std::shared_ptr<const bounds::Padding> padding;
-    pjrt::Buffer buffer;
+    pjrt::Buffer buffer;  // dropped when memory runs out, unless a launch shares it
   };
-  std::unique_ptr<Repadded> repadded;  // the same value, as the last program needed it
+  std::shared_ptr<Repadded> repadded;  // the same value, as the last program needed it
   std::shared_ptr<const Error> error;
 
   uint32_t references = 0;  // from storages, nodes and ArrayRefs

@@ -9,10 +9,7 @@
 namespace torch_tpu::trace {
 namespace {
 
-using hlo::Dims;
-using hlo::DType;
-using hlo::Type;
-using hlo::Value;
+using hlo::Dims, hlo::DType, hlo::Type, hlo::Value;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

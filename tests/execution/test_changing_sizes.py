@@ -23,6 +23,15 @@ def test_a_bucket_takes_one_compile():
     assert count("launches") == count("padded_launches") + 1 == 110
 
 
+def test_many_sizes_that_change_together_do_not_multiply_their_padding():
+    shapes = [(5, 6, 7, 9, 10), (6, 9, 5, 11, 7), (17, 18, 19, 21, 22), (18, 17, 20, 19, 21)]
+    for shape in shapes:
+        on_both(lambda x: x.cos().amax(1), torch.randn(shape))
+    assert count("padded_launches") == 3
+    # Each may grow fourfold and by 2**24 elements. At 32 in every size the large two grow 12-fold.
+    assert count("padding_flops") < 3 * count("useful_flops") + 3 * 2**24
+
+
 def test_fixed_sizes_with_a_short_last_batch_are_never_padded():
     for _ in range(3):
         for rows in (32, 32, 32, 7):

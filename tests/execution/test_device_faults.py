@@ -97,6 +97,38 @@ assert large.sum().item() == 1_500_000
     )
 
 
+def test_padded_copies_give_way():
+    on_strict(
+        """
+hosts = [torch.randn(rows, 16384) for rows in range(33, 43)]
+kept = [x.to("tpu") for x in hosts]
+def use():
+    for x, host in zip(kept, hosts):
+        assert_matches(x.amax(0), host.amax(0))
+use()
+assert count("padded_launches") == 9
+assert torch.tpu.memory_reserved() > torch.tpu.memory_allocated() + 9 * 64 * 65536
+assert torch.ones(10_000_000).to("tpu").sum().item() == 10_000_000
+use()
+""",
+        STRICT_PLUGIN_MEMORY=100_000_000,
+    )
+
+
+def test_padded_copies_give_way_but_not_those_of_the_launch_that_needs_the_room():
+    on_strict(
+        """
+kept = []
+for rows in range(33, 43):
+    hosts = [torch.randn(rows, 16384) for _ in range(3)]
+    kept.append([x.to("tpu") for x in hosts])
+    assert_matches(torch.stack(kept[-1]).amax(1), torch.stack(hosts).amax(1))
+assert count("padded_launches") > 4 and count("compiles") > 2  # so programs were unloaded
+""",
+        STRICT_PLUGIN_MEMORY=110_000_000,
+    )
+
+
 @pytest.mark.parametrize("step", ["compile", "allocation", "launch"])
 def test_weights_outlive_a_refused_step(step):
     on_strict(

@@ -15,10 +15,10 @@ start, weight = torch.linspace(0, 1, 8), torch.ones(4).to(DEVICE).requires_grad_
 optimizer = torch.optim.SGD([weight], 0.01)
 
 def large(device):
-    x = start.to(device)
-    for _ in range(50):
-        x = x.tanh()
-    return x
+    x = start.to(device).requires_grad_()  # so that the loop is not cut
+    for _ in range(LENGTH):
+        x = x.tanh() * 1.5
+    return x.detach()
 
 def step():
     optimizer.zero_grad()
@@ -45,9 +45,11 @@ STAGES = {
 }
 
 
+@pytest.mark.parametrize("length", [25, pytest.param(2000, marks=pytest.mark.full)])
 @pytest.mark.parametrize("stage", STAGES)
-def test_cached_steps_run_while_another_thread_makes_a_program(stage, tmp_path):
+def test_cached_steps_run_while_another_thread_makes_a_program(stage, length, tmp_path):
     source = f"""
+LENGTH = {length}
 large(DEVICE).cpu()
 _C.forget_programs()
 pipe, earlier = stop_at(*{STAGES[stage]})

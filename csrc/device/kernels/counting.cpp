@@ -13,7 +13,6 @@
 namespace torch_tpu::device {
 namespace {
 
-using at::Tensor;
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
 at::Tensor nonzero_positions(const at::Tensor& self) {

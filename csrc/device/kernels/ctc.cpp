@@ -11,8 +11,6 @@
 namespace torch_tpu::device {
 namespace {
 
-using at::Tensor;
-
 std::vector<int64_t> on_host(at::IntArrayRef lengths) { return lengths.vec(); }
 
 std::vector<int64_t> on_host(const Tensor& lengths) {

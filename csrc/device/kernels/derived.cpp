@@ -14,8 +14,6 @@
 namespace torch_tpu::device {
 namespace {
 
-using at::Tensor;
-
 // Where each pair of rows lies in the flattened matrix of all distances.
 Tensor pair_places(const Tensor& rows) {
   const Tensor pairs = at::triu_indices(rows.size(0), rows.size(0), 1, at::kLong);

@@ -11,8 +11,6 @@
 namespace torch_tpu::device {
 namespace {
 
-using at::Tensor;
-using Maybe = std::optional<Tensor>;
 using Range = std::optional<at::ArrayRef<double>>;
 
 // [point, coordinate]

@@ -8,9 +8,7 @@
 namespace torch_tpu::device {
 namespace {
 
-using at::Tensor;
 using at::TensorList;
-using Maybe = std::optional<Tensor>;
 
 // The arguments that a step's parameters share. Each number enters the program once.
 class Group {

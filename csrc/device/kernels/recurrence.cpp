@@ -13,9 +13,7 @@
 namespace torch_tpu::device {
 namespace {
 
-using at::Tensor;
 using torch::autograd::AutogradContext;
-using Maybe = std::optional<Tensor>;
 
 Maybe maybe(const Tensor& tensor) { return tensor.defined() ? Maybe(tensor) : std::nullopt; }
 

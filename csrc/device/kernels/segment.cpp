@@ -12,9 +12,6 @@
 namespace torch_tpu::device {
 namespace {
 
-using at::Tensor;
-using Maybe = std::optional<Tensor>;
-
 class Segments {
  public:
   Segments(const Tensor& data, const Maybe& lengths, const Maybe& offsets, int64_t axis)

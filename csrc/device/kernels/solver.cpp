@@ -19,8 +19,6 @@
 namespace torch_tpu::device {
 namespace {
 
-using at::Tensor;
-
 // The gradients of determinants and solves expect the LU factorisation that the CPU makes: in some
 // releases and for some strides, that of the transpose.
 Tensor probe() { return at::ones({2, 2}, at::kFloat).triu(); }

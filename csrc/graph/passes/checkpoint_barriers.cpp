@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 #include <unordered_map>
+#include <utility>
 
 #include "graph/pipeline.h"
 #include "ops/translation.h"
@@ -75,11 +76,10 @@ void add_barrier(Graph& graph, std::vector<Slot> tied, const Node& next) {
   graph.nodes.push_back(std::move(node));
 }
 
-Graph checkpoint_barriers(const Graph& graph) {
+Graph checkpoint_barriers(Graph graph) {
   const std::vector<Recomputation> repeats = recomputations(graph);
-  Graph result = graph;
-  if (repeats.empty()) return result;
-  result.nodes.clear();
+  if (repeats.empty()) return graph;
+  std::vector<Node> nodes = std::exchange(graph.nodes, {});
 
   // A gradient has its new name from its barrier on, and a source only within its recomputation.
   std::unordered_map<Slot, Slot> gradients, sources;
@@ -87,17 +87,17 @@ Graph checkpoint_barriers(const Graph& graph) {
     if (const auto found = names.find(slot); found != names.end()) slot = found->second;
   };
   auto repeat = repeats.begin();
-  auto write = result.checked_writes.begin();
-  for (size_t i = 0; i < graph.nodes.size(); ++i) {
-    Node node = graph.nodes[i];
+  auto write = graph.checked_writes.begin();
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    Node& node = nodes[i];
     if (repeat != repeats.end() && i == repeat->end) {
       sources.clear();
       ++repeat;
     } else if (repeat != repeats.end() && i == repeat->begin) {
       std::vector<Slot> tied = repeat->sources;
       for (Slot slot : repeat->gradients) rename(gradients, tied.emplace_back(slot));
-      add_barrier(result, std::move(tied), node);
-      auto next = result.nodes.back().results.begin();
+      add_barrier(graph, std::move(tied), node);
+      auto next = graph.nodes.back().results.begin();
       for (Slot slot : repeat->sources) sources[slot] = *next++;
       for (Slot slot : repeat->gradients) gradients[slot] = *next++;
     }
@@ -105,13 +105,13 @@ Graph checkpoint_barriers(const Graph& graph) {
       rename(sources.contains(operand) ? sources : gradients, operand);
     }
     for (Slot slot : node.results) {
-      if (write != result.checked_writes.end() && write->value == slot)
+      if (write != graph.checked_writes.end() && write->value == slot)
         rename(gradients, write++->before);
     }
-    result.nodes.push_back(std::move(node));
+    graph.nodes.push_back(std::move(node));
   }
-  for (Slot& output : result.outputs) rename(gradients, output);
-  return result;
+  for (Slot& output : graph.outputs) rename(gradients, output);
+  return graph;
 }
 PASS(100, checkpoint_barriers);
 

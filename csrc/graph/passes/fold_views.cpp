@@ -24,11 +24,10 @@ bool reads_back(const ops::Operation& read, const ops::Operation& write) {
          std::ranges::equal(read.arguments, write.arguments, same);
 }
 
-Graph fold_views(const Graph& graph) {
+Graph fold_views(Graph graph) {
   std::unordered_set<Slot> guarded;  // a failed check gives these other values
   for (const Write& write : graph.checked_writes) guarded.insert(write.value);
 
-  Graph result = graph;
   std::unordered_map<Slot, const Node*> writes;  // by their results
   std::unordered_map<Slot, Slot> folded;
   std::unordered_set<Slot> used = guarded;
@@ -36,7 +35,7 @@ Graph fold_views(const Graph& graph) {
     if (const auto found = folded.find(slot); found != folded.end()) slot = found->second;
     used.insert(slot);
   };
-  for (Node& node : result.nodes) {
+  for (Node& node : graph.nodes) {
     const Slot first = node.results[0];
     const auto write = node.operands.size() == 1 ? writes.find(node.operands[0]) : writes.end();
     if (write != writes.end() && !guarded.contains(first) &&
@@ -48,13 +47,13 @@ Graph fold_views(const Graph& graph) {
     if (writes_whole_view(node) && !guarded.contains(first) && !guarded.contains(node.operands[0]))
       writes[first] = &node;
   }
-  std::ranges::for_each(result.outputs, use);
-  for (Write& write : result.checked_writes) use(write.before);
-  std::erase_if(result.nodes, [&](const Node& node) {
+  std::ranges::for_each(graph.outputs, use);
+  for (Write& write : graph.checked_writes) use(write.before);
+  std::erase_if(graph.nodes, [&](const Node& node) {
     const Slot first = node.results[0];
     return folded.contains(first) || (writes.contains(first) && !used.contains(first));
   });
-  return result;
+  return graph;
 }
 // After the barriers, which it must not reach across.
 PASS(200, fold_views);

@@ -4,8 +4,6 @@
 namespace torch_tpu::ops {
 namespace {
 
-using Maybe = std::optional<Value>;
-
 // The statistics of `x` over `axes`.
 struct Statistics {
   Value centre, inverse_deviation;

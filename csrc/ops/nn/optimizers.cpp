@@ -4,8 +4,6 @@
 namespace torch_tpu::ops {
 namespace {
 
-using Maybe = std::optional<Value>;
-
 // What every optimizer does around its own rule. These are the first four parameters of each.
 class Step {
  public:

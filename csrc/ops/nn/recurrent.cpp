@@ -5,8 +5,6 @@
 namespace torch_tpu::ops {
 namespace {
 
-using Maybe = std::optional<Value>;
-
 Values split(Value x, int64_t count) {
   require(x.rank() == 2 && x.size(1) % count == 0, "expected ", count, " gates in ", x.dims());
   const int64_t width = x.size(1) / count;

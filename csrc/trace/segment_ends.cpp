@@ -36,11 +36,13 @@ Cuts step_cuts(const Trace& trace, std::span<const View> operands) {
       operands, [](const View& view) { return view.parameter && view.storage->pending(); });
   if (!stepped && (!updated || holds_activations(trace, trace.end()))) return {};
   size_t cut = trace.end();
-  const auto& lead_in = trace.history.lead_in;
-  for (auto it = lead_in.rbegin(); it != lead_in.rend() && cut > after_backward(trace) &&
-                                   trace.at(cut - 1).shapeless_hash == *it;
-       ++it) {
-    --cut;
+  for (const auto& lead_in : trace.history.lead_ins) {
+    size_t at = trace.end();
+    for (auto it = lead_in.rbegin(); it != lead_in.rend() && at > after_backward(trace) &&
+                                     trace.at(at - 1).shapeless_hash == *it;
+         ++it) {
+      cut = std::min(cut, --at);
+    }
   }
   return {cut};
 }
@@ -223,11 +225,12 @@ void observe(Trace& trace, const Call& call) {
     // A pass that is itself taped, for a second derivative, does not end the step.
     if (!origin.taped && std::exchange(history.in_forward, false)) keep_losses(trace);
   } else if (std::ranges::any_of(operands, &View::parameter) &&
-             !std::exchange(history.in_forward, true)) {
-    history.lead_in.clear();
-    for (size_t i = trace.begin(); i < trace.end(); ++i) {
-      history.lead_in.push_back(trace.at(i).shapeless_hash);
-    }
+             (!history.in_forward || history.lead_in_end < trace.begin())) {
+    history.lead_ins.resize(std::exchange(history.in_forward, true) ? 1 : 0);
+    auto& lead_in = history.lead_ins.emplace_back();
+    history.lead_in_end = trace.end();
+    for (size_t i = trace.begin(); i < trace.end(); ++i)
+      lead_in.push_back(trace.at(i).shapeless_hash);
   }
   for (const View& view : operands) {
     Storage& storage = *view.storage;

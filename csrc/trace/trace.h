@@ -38,9 +38,10 @@ class Trace : public std::enable_shared_from_this<Trace> {
   /// What trace/segment_ends.h remembers between calls.
   struct LoopHistory {
     std::vector<Use> uses;
-    /// The shapeless hashes that came before the first use of a parameter in the last training
-    /// step.
-    std::vector<uint64_t> lead_in;
+    /// The shapeless hashes before the first use of a parameter in the last training step. A
+    /// launch may have ended the forward pass for good, so those after the latest count too.
+    std::vector<std::vector<uint64_t>> lead_ins;
+    size_t lead_in_end = 0;
     bool in_forward = false;
     size_t backward_end = 0;
     size_t next_look = 0;

@@ -112,9 +112,13 @@ class Recurrent(nn.Module):
         return self.head(state)
 
 
-def test_a_recurrent_cell_is_not_cut_between_time_steps():
+@pytest.mark.parametrize("tried_first", [False, True])
+def test_a_recurrent_cell_is_not_cut_between_time_steps(tried_first):
+    if tried_first:  # a forward pass that no backward pass follows
+        classifier()(batch()[0]).cpu()
+    length = 40 + tried_first
     step, _ = trainer(
-        Recurrent().to(DEVICE), lambda: (torch.randn(8, 40, 16).to(DEVICE), batch()[1])
+        Recurrent().to(DEVICE), lambda: (torch.randn(8, length, 16).to(DEVICE), batch()[1])
     )
     compiles, launches = watch(step, 6)
     assert not any(compiles[2:])

@@ -109,7 +109,6 @@ bench: build .venv/.dev
 	$(BIN)/python -m benchmarks time $(ARGS)
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.host_cost
-	$(BIN)/python -m pip install --quiet -r requirements/tpu.txt
 	$(BIN)/python -m benchmarks price $(ARGS)
 
 clean:

@@ -1,7 +1,7 @@
 """Compares torch_tpu with PyTorch's CPU, hand-written JAX, PyTorch/XLA and torchax.
 
 time    run the small sizes on this machine's CPU (the default)
-price   have libtpu estimate the chip-filling sizes on TPUs
+price   estimate the chip-filling sizes on TPUs, also with libtpu where it is installed
 export  only save the peers' StableHLO for the chip-filling sizes
 """
 

@@ -1,12 +1,17 @@
-"""Prices each runner's step with the TPU compiler, at the sizes that fill a chip."""
+"""Prices each runner's step at the sizes that fill a chip.
+
+The model of the chip always does, and so does the TPU compiler where it is installed.
+"""
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +35,20 @@ FIGURES = (
 
 @dataclass
 class Price:
-    """The compiler's estimate for one runner's step on one chip."""
+    """One runner's step on one chip, by the model of the chip and then by the compiler."""
 
     workload: str
     dtype: str
     chip: str
     runner: str
+    model_seconds: float | None = None
+    model_ratio: float | None = None  # our time over this peer's, at equal precision
+    model_ratio_defaults: float | None = None  # and with each at its own default
+    model_peak_bytes: int | None = None
+    model_unpriced: dict[str, int] = field(default_factory=dict)
     cycles: int | None = None
-    ours_ratio: float | None = None  # our cycles over this peer's, at equal precision
-    ours_ratio_defaults: float | None = None  # and with each at its own default
+    ours_ratio: float | None = None  # the same two ratios, of cycles
+    ours_ratio_defaults: float | None = None
     seconds: float | None = None
     peak_bytes: int | None = None
     compile_seconds: float | None = None
@@ -58,10 +68,24 @@ def export(workload: str, dtype: str, peer: str, folder: Path) -> Path:
     return path
 
 
-def _figures(
+def _modelled(texts: list[str], resident: list[int], chip: str) -> dict[str, Any]:
+    """`resident` has the bytes that each program does not touch."""
+    from benchmarks.chip_model import project
+
+    programs = [project(text, chip) for text in texts]
+    return {
+        "model_seconds": sum(each.seconds for each in programs),
+        "model_peak_bytes": max(x.peak_bytes + n for x, n in zip(programs, resident, strict=True)),
+        "model_unpriced": dict(sum((Counter(each.unpriced) for each in programs), Counter())),
+    }
+
+
+def _compiled(
     texts: list[str], chip: str, folder: Path, estimate: Callable[[], Any]
 ) -> dict[str, Any]:
     """Programs seldom change, take minutes to compile, and are always priced the same."""
+    if find_spec("libtpu") is None:
+        return {}
     key = hashlib.sha256(" ".join([version("libtpu"), chip, *texts]).encode()).hexdigest()
     saved = folder / "priced" / f"{key}.json"
     if not saved.exists():
@@ -79,25 +103,28 @@ def _our_figures(row: Price, folder: Path) -> dict[str, Any]:
     tpu = torch.tpu  # type: ignore[attr-defined]
     step = partial(runner.step, 0)
     with tpu.precision(tpu.Precision.DEFAULT) if row.runner == OURS else nullcontext():
-        texts = [text for text, *_ in record(step, row.chip)[0]]
+        launches = record(step, row.chip)[0]
+        texts = [text for text, *_ in launches]
         for index, text in enumerate(texts):
             (
                 folder / f"{row.workload}-{row.dtype}-{row.runner}-{row.chip}-{index}.mlir"
             ).write_text(text)
-        return _figures(texts, row.chip, folder, lambda: torch_tpu.estimate(step, row.chip))
+        compiled = _compiled(texts, row.chip, folder, lambda: torch_tpu.estimate(step, row.chip))
+    return _modelled(texts, [resident for *_, resident in launches], row.chip) | compiled
 
 
 def _peer_figures(program: Path, chip: str) -> dict[str, Any]:
     import torch_tpu
 
     text = program.read_text()
-    return _figures([text], chip, program.parent, lambda: torch_tpu.estimate_program(text, chip))
+    estimate = partial(torch_tpu.estimate_program, text, chip)
+    return _modelled([text], [0], chip) | _compiled([text], chip, program.parent, estimate)
 
 
 def _price(row: Price, program: Path | None, folder: Path) -> Price:
     try:
         figures = _peer_figures(program, row.chip) if program else _our_figures(row, folder)
-    except RuntimeError as error:  # a refusal by the compiler is a result, and the rest go on
+    except (RuntimeError, ValueError) as error:  # a refusal is a result, and the rest go on
         return replace(row, error=f"{type(error).__name__}: {error}".splitlines()[0])
     return replace(row, **figures)
 
@@ -116,15 +143,20 @@ def _prices(
         yield _price(Price(workload, dtype, chip, runner), program, folder)
 
 
+def _ratio(ours: float | None, theirs: float | None) -> float | None:
+    return ours / theirs if ours and theirs else None
+
+
 def measure(
     workload: str, dtype: str, names: list[str], chips: list[str], folder: Path
 ) -> list[Price]:
     rows = [row for name in names for row in _prices(workload, dtype, name, chips, folder)]
-    cycles = {(row.chip, row.runner): row.cycles for row in rows}
-    for row in rows:
-        if row.runner in runners.XLA_PEERS and row.cycles:
-            if ours := cycles.get((row.chip, OURS)):
-                row.ours_ratio = ours / row.cycles
-            if ours := cycles.get((row.chip, OURS_AS_IT_COMES)):
-                row.ours_ratio_defaults = ours / row.cycles
+    by_runner = {(row.chip, row.runner): row for row in rows}
+    for row in (row for row in rows if row.runner in runners.XLA_PEERS):
+        if ours := by_runner.get((row.chip, OURS)):
+            row.model_ratio = _ratio(ours.model_seconds, row.model_seconds)
+            row.ours_ratio = _ratio(ours.cycles, row.cycles)
+        if ours := by_runner.get((row.chip, OURS_AS_IT_COMES)):
+            row.model_ratio_defaults = _ratio(ours.model_seconds, row.model_seconds)
+            row.ours_ratio_defaults = _ratio(ours.cycles, row.cycles)
     return sorted(rows, key=lambda row: row.chip)

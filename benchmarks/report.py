@@ -66,6 +66,11 @@ PRICES = Layout(
     "prices",
     ("workload", "dtype", "chip"),
     (
+        Column("model ms", "model_seconds", ".3f", 1e-3),
+        Column("model, ours / this", "model_ratio", ".2f"),
+        Column("model, defaults", "model_ratio_defaults", ".2f"),
+        Column("model MiB", "model_peak_bytes", ".0f", 2**20),
+        Column("not in the model", "model_unpriced"),
         Column("M cycles", "cycles", ".3f", 1e6),
         Column("ours / this", "ours_ratio", ".2f"),
         Column("ours / this, defaults", "ours_ratio_defaults", ".2f"),
@@ -76,7 +81,8 @@ PRICES = Layout(
         Column("compile, s", "compile_seconds", ".1f"),
         Column("unpriced", "unpriced"),
     ),
-    "These are libtpu's estimates, not measurements. Matmuls are at DEFAULT precision, the peers' "
+    "None of these is a measurement. The model's columns come from docs/chip_model.md, and the "
+    "others from libtpu, where it is installed. Matmuls are at DEFAULT precision, the peers' "
     f"default, except in {OURS_AS_IT_COMES}, which is ours at its own default. PyTorch/XLA's "
     "programs are those that it traces for its CPU device. jax_tuned is JAX given our algorithms. "
     + TORCHAX_NOTE,
@@ -85,8 +91,8 @@ PRICES = Layout(
 
 def table(layout: Layout, rows: Sequence[Row]) -> str:
     columns = [Column(key, key) for key in (*layout.keys, "runner")] + list(layout.columns)
-    if any(row.error for row in rows):
-        columns.append(Column("error", "error"))
+    columns.append(Column("error", "error"))
+    columns = [column for column in columns if any(map(column.text, rows))]
     lines = [
         [column.title for column in columns],
         ["--:" if column.spec else "---" for column in columns],

@@ -1,0 +1,79 @@
+"""The model's error, as a table and a chart."""
+
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from benchmarks.calibration.timings import Timing
+
+
+class Comparison(NamedTuple):
+    timing: Timing
+    seconds: float
+    peak_bytes: int
+
+
+class Error(NamedTuple):
+    """As shares of what was measured."""
+
+    timings: int
+    median: float
+    worst: float
+
+
+def _error(pairs: Iterable[tuple[float, float | None]]) -> Error | None:
+    errors = [abs(projected / measured - 1) for projected, measured in pairs if measured]
+    return Error(len(errors), median(errors), max(errors)) if errors else None
+
+
+def time_error(rows: Sequence[Comparison], implementation: str) -> Error | None:
+    chosen = (row for row in rows if row.timing.implementation == implementation)
+    return _error((row.seconds, row.timing.seconds) for row in chosen)
+
+
+def memory_error(rows: Sequence[Comparison]) -> Error | None:
+    return _error((row.peak_bytes, row.timing.peak_bytes) for row in rows)
+
+
+def _by_chip(rows: Sequence[Comparison]) -> dict[str, Sequence[Comparison]]:
+    chips = sorted({row.timing.chip for row in rows})
+    return {chip: [row for row in rows if row.timing.chip == chip] for chip in chips}
+
+
+def table(rows: Sequence[Comparison]) -> str:
+    lines = ["| Chip | Plain XLA | Kernels | Peak memory |", "|---|--:|--:|--:|"]
+    for chip, group in (_by_chip(rows) | {"all": rows}).items():
+        errors = time_error(group, "xla"), time_error(group, "kernel"), memory_error(group)
+        cells = (f"{x.median:.0%}, {x.worst:.0%} ({x.timings})" if x else "" for x in errors)
+        lines.append(f"| {chip} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def chart(rows: Sequence[Comparison]) -> Figure:
+    figure = Figure(figsize=(6, 5.4), layout="constrained")
+    axes = figure.add_subplot(xscale="log", yscale="log")
+    ends = [0.4, 500]
+    axes.fill_between(
+        ends, [0.85 * x for x in ends], [1.15 * x for x in ends], color="0.88", label="within 15%"
+    )
+    for color, (chip, group) in enumerate(_by_chip(rows).items()):
+        for implementation, marker, label in (("xla", "o", "XLA"), ("kernel", "x", "kernels")):
+            chosen = [row for row in group if row.timing.implementation == implementation]
+            axes.scatter(
+                [row.timing.seconds * 1e3 for row in chosen],
+                [row.seconds * 1e3 for row in chosen],
+                s=16,
+                color=f"C{color}",
+                marker=marker,
+                label=f"{chip}, {label}",
+            )
+    axes.set(
+        title="Timings that the model was not fitted to",
+        xlabel="Measured on the chip, ms",
+        ylabel="Projected, ms",
+    )
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure

@@ -1,0 +1,45 @@
+"""Timings from real chips. docs/chip_model.md says whose they are."""
+
+import csv
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+#: Below this, the host's dispatch is much of what was timed.
+SHORTEST_SECONDS = 0.5e-3
+
+
+class Timing(NamedTuple):
+    chip: str
+    op: str
+    #: "xla" for plain JAX, or "kernel" for Pallas.
+    implementation: str
+    shapes: tuple[tuple[int, ...], ...]
+    causal: bool
+    seconds: float
+    peak_bytes: float | None
+    blocks: dict[str, int]
+
+    @property
+    def is_held_out(self) -> bool:
+        """About half are. Those that differ only in their mask stay together."""
+        return zlib.crc32(repr(self[:4]).encode()) % 2 == 1
+
+
+def _timing(row: dict[str, str]) -> Timing:
+    blocks = (each.split("=") for each in row["blocks"].split())
+    return Timing(
+        row["chip"],
+        row["op"],
+        row["implementation"],
+        tuple(tuple(map(int, shape.split("x"))) for shape in row["shapes"].split()),
+        row["causal"] == "1",
+        float(row["ms"]) / 1e3,
+        float(row["peak_mb"]) * 1e6 if row["peak_mb"] else None,
+        {name: int(size) for name, size in blocks},
+    )
+
+
+def load() -> list[Timing]:
+    with Path(__file__).with_name("timings.csv").open(newline="") as file:
+        return [_timing(row) for row in csv.DictReader(file)]

@@ -1,0 +1,110 @@
+"""Kernels whose work follows from their operands: attention and grouped products."""
+
+import json
+import math
+
+from benchmarks.chip_model import products
+from benchmarks.chip_model.hardware import Design, Work
+from benchmarks.chip_model.hlo import LANES, SUBLANES, Op
+from benchmarks.chip_model.products import Matmul
+
+_REGISTER = SUBLANES * LANES
+# Vector operations for a register of scores. The softmax takes a maximum, a difference, an
+# exponential, a sum and a cast. A mask takes two indices, a comparison and a choice.
+_SOFTMAX_OPS, _MASK_OPS = 6, 4
+# XLA's own grouped product is a kernel with blocks of this side.
+_RAGGED_BLOCK = 512
+
+
+def _attribute(op: Op, name: str) -> str:
+    entries = op.fields.message(68).messages(1)
+    return next((entry.text(2) for entry in entries if entry.text(1) == name), "")
+
+
+def _elements(op: Op) -> bytes:
+    """Of a constant of int8. XLA writes one whose elements are equal as a broadcast."""
+    if op.opcode == "broadcast":
+        source = op.operands[0]
+        return _elements(source) * op.array.size if source.array.size == 1 else b""
+    return op.fields.message(8).data(15)
+
+
+def _splash(op: Op, design: Design) -> Work | None:
+    metadata = json.loads(_attribute(op, "kernel_metadata") or "{}")
+    blocks = json.loads(metadata.get("xprof_metadata", "{}"))
+    floats = [each.array for each in op.operands if each.array.kind == "float"]
+    tables = [each for each in op.operands[:3] if each.array[:2] == ("int", 8)]
+    phase = next((each for each in ("", "_dq", "_dkv") if f"block_q{each}" in blocks), None)
+    if phase is None or len(tables) < 2 or not (table := _elements(tables[1])):
+        return None
+    rows, keys = blocks[f"block_q{phase}"], blocks[f"block_kv{phase}"]
+    query, _, value = floats[:3]
+    heads, width, value_width = math.prod(query.shape[:-2]), query.shape[-1], value.shape[-1]
+    # The table has, for each block of scores, 0 if it is skipped, 1 if masked and 2 if whole.
+    heads /= tables[1].array.shape[0]
+    masked, visited = heads * table.count(1), heads * (len(table) - table.count(0))
+
+    scores, weighted = Matmul(visited, rows, width, keys), Matmul(visited, rows, keys, value_width)
+    score_gradient = Matmul(visited, rows, value_width, keys)
+    query_gradient = Matmul(visited, rows, keys, width)
+    matmuls = {
+        "": [scores, weighted],
+        "_dq": [scores, score_gradient, query_gradient],
+        "_dkv": [scores, score_gradient, weighted, query_gradient],
+    }[phase]
+    # The fused form also returns a part of the queries' gradient for each block of keys.
+    if phase == "_dkv" and any(len(array.shape) > len(query.shape) for array in op.arrays):
+        matmuls.append(query_gradient)
+    registers = rows * keys / _REGISTER
+    return Work(
+        flops=sum(each.flops for each in matmuls),
+        issued_flops=sum(each.issued_flops(design.matrix_side) for each in matmuls),
+        vector_ops=registers * (visited * _SOFTMAX_OPS + masked * _MASK_OPS),
+        grid_steps=heads * len(table),
+    )
+
+
+def _megablox(op: Op, design: Design) -> Work | None:
+    tables = [each.array.shape for each in op.operands if each.array.kind == "int"]
+    floats = [each.array.shape for each in op.operands if each.array.kind == "float"]
+    if [len(each) for each in tables] != [0, 1, 1, 1, 1] or not floats or len(floats[0]) != 2:
+        return None
+    groups, most_tiles = tables[1][0] - 1, tables[2][0]
+    rows, depth = floats[0]
+    stated = json.loads(op.fields.text(43))["custom_call_config"].get("cost_estimate", {})
+    flops = 2 * rows * depth * op.array.shape[-1]
+    if stated.get("flops") != flops:
+        return None
+    tile = rows // (most_tiles - groups + 1)
+    # A tile is visited once more for each border of a group that falls inside it.
+    matmul = Matmul(most_tiles, tile, depth, op.array.shape[-1])
+    return Work(
+        flops=flops,
+        issued_flops=matmul.issued_flops(design.matrix_side),
+        grid_steps=most_tiles,
+    )
+
+
+def pallas(op: Op, design: Design) -> Work | None:
+    """Its arithmetic, if it is known. XLA drops a kernel's name, so its signature tells."""
+    return _splash(op, design) or _megablox(op, design)
+
+
+def ragged_dot(op: Op, design: Design) -> list[Work]:
+    """Its kernel writes float32, which a second pass rounds."""
+    left, _, sizes = (each.array for each in op.operands)
+    ragged = op.fields.message(90).integers(2)[0]
+    rows, groups = left.shape[ragged], sizes.shape[-1]
+    depth, columns = left.size // max(rows, 1), op.array.shape[-1]
+    tile = min(rows, _RAGGED_BLOCK)
+    tiles = -(-rows // _RAGGED_BLOCK) + groups - 1
+    matmul = Matmul(tiles, tile, depth, columns)
+    across, down = (-(-length // _RAGGED_BLOCK) for length in (columns, depth))
+    sums = 4 * op.array.size
+    kernel = Work(
+        flops=2 * rows * depth * columns,
+        issued_flops=matmul.issued_flops(design.matrix_side) * products.passes(op, design),
+        bytes=tiles * depth * (tile * across + columns) * left.bits // 8 + sums,
+        grid_steps=tiles * across * down if tile == _RAGGED_BLOCK else 0,
+    )
+    return [kernel, Work(bytes=sums + op.bytes)] if op.array.bits < 32 else [kernel]

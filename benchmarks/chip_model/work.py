@@ -1,0 +1,180 @@
+"""Counts what a fusion asks of each part of the chip."""
+
+import math
+
+from benchmarks.chip_model import kernels, products
+from benchmarks.chip_model.fusion import (
+    EMULATED,
+    LAYOUTS,
+    PRODUCTS,
+    SLICES,
+    TRANSCENDENTAL,
+    Fusion,
+)
+from benchmarks.chip_model.hardware import HOP_SECONDS, Design, Work
+from benchmarks.chip_model.hlo import LANES, SUBLANES, Op
+
+_REGISTER = SUBLANES * LANES
+_NO_ARITHMETIC = {"constant", "broadcast", "reshape", "bitcast", "bitcast-convert", "copy"} | SLICES
+# In vector operations. A transcendental function is one trip through its unit and a correction.
+_TRANSCENDENTAL_OPS, _EMULATED_OPS, _WIDE_OPS = 2, 30, 10
+# To sum or compare across the lanes of a register. From Tokamax's layer norms over either axis.
+_ACROSS_LANES_OPS = 8
+# To place each 128 elements of a gathered row, and to address the row. From Tokamax's gathers.
+_PIECE_OPS, _ROW_OPS = 4, 20
+#: How many times each sends its whole array around the ring.
+_COLLECTIVES = {"all-gather": 1, "reduce-scatter": 1, "all-reduce": 2, "all-to-all": 0.5}
+
+
+def stored_bytes(op: Op) -> int:
+    """The compiler keeps float32 in bfloat16 if each of its uses is a product of one pass."""
+    if len(op.arrays) != 1 or op.array[:2] != ("float", 32) or not op.operands:
+        return op.bytes
+    if op.opcode == "get-tuple-element" or (op.opcode in LAYOUTS and _is_argument(op)):
+        return op.bytes
+    return op.bytes // 2 if _is_only_multiplied(op) else op.bytes
+
+
+def _is_argument(op: Op) -> bool:
+    return _is_argument(op.operands[0]) if op.opcode in LAYOUTS else op.opcode == "parameter"
+
+
+def _is_only_multiplied(op: Op) -> bool:
+    return bool(op.users) and all(
+        _is_only_multiplied(user)
+        if user.opcode in LAYOUTS | {"slice"}
+        else user.opcode in PRODUCTS and not any(user.fields.message(51).integers(1))
+        for user in op.users
+    )
+
+
+def _shares(fusion: Fusion) -> dict[Op, float]:
+    """How much of each op's result, and of each input, the fusion needs."""
+    whole: dict[Op, float] = dict.fromkeys(fusion.outputs, 1)
+    sliced: dict[Op, float] = {}
+
+    def share(op: Op) -> float:
+        return min(max(whole.get(op, 0), sliced.get(op, 0)), 1)
+
+    for op in sorted(fusion.ops, key=lambda op: -op.index):
+        for place, operand in enumerate(op.operands):
+            if place == 0 and op.opcode in SLICES:
+                part = share(op) * op.array.size / max(operand.array.size, 1)
+                sliced[operand] = sliced.get(operand, 0) + part
+            elif place > 0 or op.opcode != "dynamic-update-slice":
+                whole[operand] = max(whole.get(operand, 0), share(op))
+    return {op: share(op) for op in (*fusion.ops, *fusion.inputs)}
+
+
+def _window(op: Op) -> int:
+    return math.prod(each.integer(1) for each in op.fields.message(15).messages(1))
+
+
+def _vector_ops(op: Op) -> float:
+    if op.opcode in _NO_ARITHMETIC:
+        return 0
+    registers = op.array.padded_size / _REGISTER
+    if op.opcode == "dynamic-update-slice":
+        return op.operands[1].array.padded_size / _REGISTER
+    if op.opcode in ("reduce", "reduce-window"):
+        source, steps = op.operands[0].array, max(len(op.regions[0].ops) - 2 * len(op.arrays), 1)
+        if op.opcode == "reduce-window":
+            # A long window is a cumulative sum, which is done by doubling.
+            return registers * steps * min(_window(op), 8 * math.log2(_window(op) + 1))
+        crosses_lanes = len(source.shape) - 1 in op.fields.integers(14)
+        across = _ACROSS_LANES_OPS * op.array.size / SUBLANES if crosses_lanes else 0
+        return steps * source.padded_size / _REGISTER + across
+    each = _TRANSCENDENTAL_OPS if op.opcode in TRANSCENDENTAL else 1
+    if op.opcode in EMULATED or (op.opcode == "divide" and op.array.kind == "int"):
+        squares = op.opcode == "power" and op.operands[1].opcode == "broadcast"
+        each = 2 * _TRANSCENDENTAL_OPS if squares else _EMULATED_OPS
+    # 64-bit numbers are pairs of words.
+    wide = {"int": 2, "float": _WIDE_OPS}.get(op.array.kind, 4) if op.array.bits > 32 else 1
+    return registers * each * wide
+
+
+def _copies_for(product: Op) -> list[Work]:
+    """An argument's layout is fixed. It is copied if its tiles would mix a product's batches."""
+    if product.opcode != "dot":
+        return []
+    axes = product.fields.message(30)
+    return [
+        Work(bytes=2 * operand.bytes)
+        for operand, batch in zip(product.operands, map(axes.integers, (3, 4)), strict=False)
+        if operand.opcode == "parameter" and max(batch, default=-1) >= len(operand.array.shape) - 2
+    ]
+
+
+def _fused(fusion: Fusion, design: Design) -> list[Work]:
+    shares, product = _shares(fusion), fusion.product
+    work = products.work(product, design) if product else Work()
+    work.vector_ops += sum(shares[op] * _vector_ops(op) for op in fusion.ops if op is not product)
+    work.bytes = sum(shares[op] * stored_bytes(op) for op in fusion.inputs) + sum(
+        op.operands[1].bytes if op.opcode == "dynamic-update-slice" else stored_bytes(op)
+        for op in fusion.outputs
+    )
+    return [*_copies_for(product), work] if product else [work]
+
+
+def _rows(moved: Op, indices: Op, index_axis: int, trips: int) -> Work:
+    """Gathers and scatters go row by row."""
+    shape = indices.array.shape
+    rows = math.prod(length for axis, length in enumerate(shape) if axis != index_axis)
+    pieces = -(-moved.array.size // max(rows * LANES, 1))
+    return Work(
+        vector_ops=trips * rows * (_ROW_OPS + pieces * _PIECE_OPS),
+        bytes=(trips + 1) * moved.bytes + indices.bytes,
+    )
+
+
+def _sort(op: Op) -> Work:
+    """A bitonic network."""
+    length = op.operands[0].array.shape[(op.fields.integers(14) or [-1])[0]]
+    levels = max(length - 1, 0).bit_length()
+    registers = sum(each.array.padded_size for each in op.operands) / _REGISTER
+    # Each stage shifts, compares and chooses.
+    return Work(vector_ops=3 * registers * levels * (levels + 1) / 2)
+
+
+def _collective(op: Op, design: Design) -> Work:
+    """Around one axis of the slice."""
+    groups = op.fields.messages(49) or op.fields.message(87).messages(1)
+    chips = max((len(group.integers(1)) for group in groups), default=1)
+    ways = 2 if chips % design.ring == 0 else 1
+    size = max(op.bytes, sum(each.bytes for each in op.operands))
+    hops = _COLLECTIVES[op.opcode] * (chips - 1) / ways
+    return Work(link_seconds=hops * (HOP_SECONDS + size / chips / design.link_bytes_a_second))
+
+
+def _alone(op: Op, design: Design) -> Work | None:
+    if op.opcode in _COLLECTIVES:
+        return _collective(op, design)
+    if op.opcode == "collective-permute":
+        return Work(link_seconds=HOP_SECONDS + op.bytes / design.link_bytes_a_second)
+    if op.opcode in ("sort", "topk"):
+        return _sort(op)
+    if op.opcode == "select-and-scatter":
+        return Work(vector_ops=4 * _window(op) * op.operands[1].array.padded_size / _REGISTER)
+    if op.opcode in ("rng", "rng-bit-generator"):
+        # Threefry's 20 rounds of five operations give two words.
+        return Work(vector_ops=50 * op.bytes / 4 / _REGISTER)
+    return None
+
+
+def count(fusion: Fusion, design: Design) -> tuple[list[Work], bool]:
+    """Its passes over memory, and whether its arithmetic is known. If not, only its bytes count."""
+    op = fusion.outputs[0]
+    if fusion.is_fused:
+        return _fused(fusion, design), True
+    if op.opcode == "gather":
+        return [_rows(op, op.operands[1], op.fields.message(33).integer(4), 1)], True
+    if op.opcode == "scatter":
+        indices, updates = op.operands[len(op.arrays)], op.operands[-1]
+        return [_rows(updates, indices, op.fields.message(48).integer(4), 2)], True
+    if op.opcode == "ragged-dot":
+        return kernels.ragged_dot(op, design), True
+    is_pallas = op.fields.text(28) == "tpu_custom_call"
+    found = kernels.pallas(op, design) if is_pallas else _alone(op, design)
+    work = found or Work()
+    work.bytes = op.bytes + sum(each.bytes for each in op.operands)
+    return [work], found is not None

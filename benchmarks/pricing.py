@@ -3,6 +3,7 @@
 The model of the chip always does, and so does the TPU compiler where it is installed.
 """
 
+import gc
 import hashlib
 import json
 from collections import Counter
@@ -99,6 +100,7 @@ def _our_figures(row: Price, folder: Path) -> dict[str, Any]:
     import torch_tpu
     from torch_tpu._estimate import record
 
+    gc.collect()  # or an earlier runner's tensors would count as this one's memory
     runner = runners.load(OURS)(workloads.build(row.workload, row.dtype, fill_chip=True))
     tpu = torch.tpu  # type: ignore[attr-defined]
     step = partial(runner.step, 0)

@@ -187,3 +187,22 @@ def test_known_kernels_are_priced_from_their_masks():
     """
     block = 2 * 4 * 2 * (2 * 256 * 256 * 128)
     assert script_result(script) == [[16 * block, {}], [10 * block, {}], [2 * 512 * 256 * 128, {}]]
+
+
+def test_a_workload_is_not_charged_for_the_memory_of_the_one_before(tmp_path):
+    script = f"""
+    import gc
+    import json
+    from pathlib import Path
+
+    from benchmarks import pricing
+
+    def peak():
+        (price,) = pricing.measure("mlp", "float32", ["tpu"], ["v5e"], Path({str(tmp_path)!r}))
+        return price.model_peak_bytes
+
+    gc.disable()
+    print(json.dumps([peak(), peak()]))
+    """
+    first, second = script_result(script)
+    assert first == second > 32768 * 784 * 4

@@ -55,14 +55,13 @@ Plan::Plan(const Outline& outline, Variation variation) : variation_(std::move(v
       find_factors(axes_of(instruction.operands[0]), axes_of(instruction.results[0]));
     }
   });
-  for (Quantity each = 0; std::cmp_less(each, variation_.quantities()); ++each) {
+  for (Quantity each = 0; std::cmp_less(each, variation_.quantities()); ++each)
     layouts_.push_back(flattened(each));
-  }
 
   std::set<uint32_t> arguments;
   for (Value argument : outline.function().arguments) {
     arguments.insert(argument.id());
-    add_work(outline, argument, 1);
+    add_work(outline, argument);
   }
   outline.for_each([&](const Instruction& instruction) {
     count_work(outline, instruction);
@@ -138,15 +137,15 @@ Layout Plan::flattened(Quantity quantity) const {
   const auto found = factors_.find(quantity);
   if (found == factors_.end()) return as_factor(quantity);
   Layout layout;
-  for (const Factor& factor : found->second) {
+  for (const Factor& factor : found->second)
     extend(layout, factor.fixed() ? Layout{factor} : flattened(factor.quantity));
-  }
   return layout;
 }
 
-void Plan::add_work(const Outline& outline, Value value, double each, Layout more) {
+void Plan::add_work(const Outline& outline, Value value, bool is_view, Layout more) {
   for (int64_t axis = 0; axis < value.rank(); ++axis) extend(more, layout(outline, value, axis));
   Dims monomial;
+  double each = 1;
   for (const Factor& factor : more) {
     if (factor.fixed()) {
       each *= static_cast<double>(factor.size);
@@ -156,7 +155,8 @@ void Plan::add_work(const Outline& outline, Value value, double each, Layout mor
     }
   }
   std::ranges::sort(monomial);
-  work_[monomial] += each;
+  // A view takes no arithmetic, but it may be stored, as zeros that are a result are.
+  work_[monomial] = is_view ? std::max(work_[monomial], each) : work_[monomial] + each;
 }
 
 void Plan::count_work(const Outline& outline, const Instruction& instruction) {
@@ -172,8 +172,8 @@ void Plan::count_work(const Outline& outline, const Instruction& instruction) {
     summed.push_back({.size = 2});
     for (int64_t axis : axes) extend(summed, layout(outline, second, axis));
   }
-  if (op == "stablehlo.reduce") add_work(outline, instruction.operands[0], 1);
-  for (Value result : instruction.results) add_work(outline, result, is_view ? 0 : 1, summed);
+  if (op == "stablehlo.reduce") add_work(outline, instruction.operands[0]);
+  for (Value result : instruction.results) add_work(outline, result, is_view, summed);
 }
 
 Padding Plan::padding(const Outline& outline, Value value, const Dims& lengths,

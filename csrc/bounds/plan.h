@@ -53,7 +53,7 @@ class Plan {
 
   /// Each quantity's value, if `numbers` follow the pattern of the samples.
   std::optional<Dims> lengths(const Dims& numbers) const;
-  /// The arithmetic operations and the elements of arguments, at these lengths or bounds.
+  /// The arithmetic operations, and at least each array's elements, at these lengths or bounds.
   double work(const Dims& values) const;
   /// Whether the arrays of some shape would take far more memory within `bounds`.
   bool swells(const Dims& lengths, const Dims& bounds) const;
@@ -64,7 +64,7 @@ class Plan {
   bool take_factors(Quantity whole, const Layout& from);
   Layout flattened(Quantity quantity) const;
   void count_work(const Outline& outline, const Instruction& instruction);
-  void add_work(const Outline& outline, Value value, double each, Layout more = {});
+  void add_work(const Outline& outline, Value value, bool is_view = false, Layout more = {});
 
   Variation variation_;
   std::map<Quantity, Layout> factors_;

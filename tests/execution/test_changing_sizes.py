@@ -1,6 +1,7 @@
 """Programs whose sizes change: how many are compiled, and that padding never shows."""
 
 import copy
+import math
 import random
 
 import pytest
@@ -30,6 +31,24 @@ def test_many_sizes_that_change_together_do_not_multiply_their_padding():
     assert count("padded_launches") == 3
     # Each may grow fourfold and by 2**24 elements. At 32 in every size the large two grow 12-fold.
     assert count("padding_flops") < 3 * count("useful_flops") + 3 * 2**24
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda shape, device: torch.zeros(shape, device=device),
+        lambda shape, device: torch.tensor(2.0).to(device).expand(shape).contiguous(),
+    ],
+    ids=["zeros", "expanded"],
+)
+def test_an_array_that_takes_no_arithmetic_is_not_padded_for_free(make):
+    shapes = [(5, 6, 7), (6, 9, 5), (7, 5, 11), (3, 4, 9)]
+    for shape in shapes:
+        assert_matches(make(shape, DEVICE), make(shape, "cpu"))
+    assert count("padded_launches") > 0
+    # The bounds are chosen by this count. Left out of it, each array would be padded to 256**3.
+    assert count("useful_flops") >= math.prod(shapes[-1])
+    assert count("padding_flops") < len(shapes) * 2**21
 
 
 def test_fixed_sizes_with_a_short_last_batch_are_never_padded():

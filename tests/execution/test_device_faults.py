@@ -97,6 +97,17 @@ assert large.sum().item() == 1_500_000
     )
 
 
+def test_zeros_of_changing_shapes_take_little_memory():
+    on_strict(
+        """
+for shape in [(3, 3, 4, 7), (2, 2, 3, 6), (4, 5, 6, 3), (5, 2, 7, 4)]:
+    assert_matches(torch.zeros(shape, device="tpu"), torch.zeros(shape))
+assert count("padded_launches") > 0
+""",
+        STRICT_PLUGIN_MEMORY=30_000_000,
+    )
+
+
 def test_padded_copies_give_way():
     on_strict(
         """

@@ -34,7 +34,7 @@ def _attention(causal: bool, q: Array, k: Array, v: Array) -> Array:
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
     scores /= math.sqrt(q.shape[-1])
     if causal:
-        scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -1e30)
+        scores = jnp.where(jnp.tri(q.shape[1], k.shape[1], dtype=bool), scores, -1e30)
     return jnp.einsum("bhqk,bkhd->bqhd", _softmax(scores).astype(v.dtype), v)
 
 

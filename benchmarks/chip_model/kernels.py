@@ -39,9 +39,9 @@ def _splash(op: Op, design: Design) -> Work | None:
         return None
     rows, keys = blocks[f"block_q{phase}"], blocks[f"block_kv{phase}"]
     query, _, value = floats[:3]
-    heads, width, value_width = math.prod(query.shape[:-2]), query.shape[-1], value.shape[-1]
+    width, value_width = query.shape[-1], value.shape[-1]
     # The table has, for each block of scores, 0 if it is skipped, 1 if masked and 2 if whole.
-    heads /= tables[1].array.shape[0]
+    heads = math.prod(query.shape[:-2]) / tables[1].array.shape[0]
     masked, visited = heads * table.count(1), heads * (len(table) - table.count(0))
 
     scores, weighted = Matmul(visited, rows, width, keys), Matmul(visited, rows, keys, value_width)

@@ -49,6 +49,19 @@ inline constexpr size_t kLongestSearch = 512;
 /// Up to this many terms, a float64 product is a sum. By libtpu's count its emulated product costs
 /// 200,000 cycles and a second's compile, however small.
 inline constexpr int64_t kMostSummedTerms = int64_t{1} << 20;
+/// Queries, and keys, from which attention has its mask read and goes to a kernel. In Tokamax's
+/// timings the kernel is 1 to 2.5 times as fast as plain XLA there, and they have none below.
+inline constexpr int64_t kFewestKernelTokens = 512;
+/// Rows from which a grouped product goes to a kernel: its smallest tile.
+inline constexpr int64_t kFewestKernelRows = 128;
+/// The numbers in a mask, such as a window's width, become part of its program. After this many
+/// sets of them for the same ops, they are taken to change with every step, and stay arguments.
+inline constexpr size_t kMostAssumptions = 6;
+/// A softmax over fewer words has its logits held whole.
+inline constexpr int64_t kFewestBlockedWords = 16384;
+/// The tokens in a block of logits. Each block reads and writes the weight's gradient in float32,
+/// which a v6e's matrix units hide from about 2,240 rows on.
+inline constexpr int64_t kLogitRows = 512, kLogitRowsOnMatrixUnits = 4096;
 
 // Padding.
 
@@ -103,6 +116,8 @@ inline constexpr size_t kRepaddingPrograms = 1024, kCollectives = 4096;
 inline constexpr size_t kSignatures = 16384;
 /// The signatures of one part of a compiled graph.
 inline constexpr size_t kCapturedSignatures = 1024;
+/// The texts of kernels, at tens of kilobytes each.
+inline constexpr size_t kKernelTexts = 256;
 /// Backward passes whose traces are remembered. Only those that are running matter.
 inline constexpr size_t kBackwardPasses = 256;
 /// Beyond it, the entries that were used longest ago go.

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "bounds/rewriter.h"
 #include "ops/common.h"
+#include "ops/kernels.h"
 
 namespace torch_tpu::bounds {
 namespace {
@@ -177,6 +178,27 @@ Values Rewriter::top_k(const Instruction& instruction) {
   const Value least = bitcast_convert(hlo::constant(x.builder(), DType::I32, -1), DType::F32);
   return hlo::top_k(
       compacted(exact, last, select(ops::unreduce(below, x, last), least, -ops::kInfinity)), k);
+}
+
+Values Rewriter::kernel(const Instruction& instruction) {
+  auto next_list = instruction.lists.begin();
+  const auto paddable = [&](Value exact) -> const Dims& {
+    for (int64_t axis : hlo::other_axes(exact.rank(), *next_list)) {
+      if (!is_fixed(layout(exact, axis)))
+        throw ops::KernelRefused(ops::kernel_kind(instruction), "a size that it fixes changes",
+                                 false);
+    }
+    return *next_list++;
+  };
+  Values given;
+  for (Value operand : instruction.operands)
+    given.push_back(compacted(operand, paddable(operand), 0));
+  Instruction padded = instruction;
+  padded.attributes += R"(, "is_padded": true)";
+  Values results = copy(padded, given);
+  for (size_t i = 0; i < results.size(); ++i)
+    results[i] = spread(results[i], paddable(instruction.results[i]), instruction.results[i]);
+  return results;
 }
 
 }  // namespace torch_tpu::bounds

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "ops/kernels.h"
 
 namespace torch_tpu::bounds {
 
@@ -128,6 +129,7 @@ Values Rewriter::rewrite(const Instruction& instruction) {
       {"stablehlo.transpose", nullptr},
       {"stablehlo.triangular_solve", &Rewriter::over_batches},
       {"stablehlo.while", nullptr},
+      {ops::kKernelCall, &Rewriter::kernel},
   };
   const auto rule = kRules.find(instruction.op);
   require(instruction.elementwise || rule != kRules.end(), instruction.op, " takes no bounds");
@@ -147,7 +149,9 @@ Values Rewriter::copy(const Instruction& instruction, Values operands) {
   Instruction same{.op = instruction.op,
                    .operands = std::move(operands),
                    .attributes = instruction.attributes,
-                   .axes = instruction.axes};
+                   .axes = instruction.axes,
+                   .lists = instruction.lists,
+                   .elementwise = instruction.elementwise};
   for (const hlo::Region& region : instruction.regions) {
     same.regions.push_back(builder.region(types(region.arguments), [&](const Values& arguments) {
       return inline_region(region, arguments);

@@ -70,6 +70,7 @@ class Rewriter {
   Values select_and_scatter(const Instruction& instruction);
   Values sort(const Instruction& instruction);
   Values top_k(const Instruction& instruction);
+  Values kernel(const Instruction& instruction);
 
   const Outline& outline_;
   const Plan& plan_;

@@ -145,7 +145,7 @@ Buckets::Verdict Buckets::place(const graph::Graph& graph, graph::Lowered& lower
       }
       return {splits_around(graph, std::move(positions))};
     }
-    shared = {std::make_shared<Code>(translation.builder(), results, donated),
+    shared = {std::make_shared<Code>(translation, results, donated, Purpose::Run),
               translation.packing()};
     verdict.keep = [family, bucket = place->bucket, shared] {
       const std::scoped_lock keeping(family->mutex);

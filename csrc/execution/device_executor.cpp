@@ -18,7 +18,8 @@ std::string culprit(const graph::Graph& graph) {
     if (!tried.insert(operation->digest).second) continue;
     ops::Translation translation(runtime.target());
     const hlo::Values results = lower_alone(*operation, translation);
-    if (!runtime.compiler().accepts(translation.builder().text(results))) return operation->name;
+    if (!runtime.compiler().refusal({translation.builder().text(results)}).empty())
+      return operation->name;
   }
   return {};
 }

@@ -12,6 +12,7 @@ class DryRun final : public Executor {
   explicit DryRun(const ops::Target& target) : target_(target), snapshot_(Snapshot::take()) {}
 
   const ops::Target& target() const override { return target_; }
+  Purpose purpose() const override { return Purpose::Price; }
 
   void touch(Storage& storage) override {
     const ArrayRef real(storage.value());

@@ -10,7 +10,7 @@
 
 namespace torch_tpu::execution {
 
-/// All but `target`, `buckets` and `load` need the global lock.
+/// All but `target`, `purpose`, `buckets` and `load` need the global lock.
 class Executor {
  public:
   Executor() = default;
@@ -21,6 +21,7 @@ class Executor {
   static std::shared_ptr<Executor>& current();
 
   virtual const ops::Target& target() const = 0;
+  virtual Purpose purpose() const { return Purpose::Run; }
   /// Null if its programs are never padded.
   virtual Buckets* buckets() { return nullptr; }
 

@@ -2,6 +2,7 @@
 
 #include "graph/pipeline.h"
 #include "ops/collectives.h"
+#include "ops/kernels.h"
 #include "trace/segment.h"
 
 namespace torch_tpu::execution {
@@ -12,6 +13,7 @@ struct Job {
   std::shared_ptr<Executor> executor;
   std::shared_ptr<Program> program;
   graph::Graph graph;
+  std::vector<ops::Number> known_scalars;
   hlo::Dims replicas;
   Buckets* buckets;  // null for exact code
   bool sizes_are_changing, may_split;
@@ -28,11 +30,18 @@ std::shared_ptr<Program> new_program(ProgramCache& programs, const Segment& segm
 }
 
 // Gives the program its code, unless it is to be split.
-Buckets::Verdict translate(const Job& job) {
+Buckets::Verdict translate(const Job& job, const graph::Graph& graph,
+                           const std::map<std::string, std::string>& refusals) {
   Program& program = *job.program;
-  graph::Lowered lowered(graph::run_passes(job.graph, Runtime::get().dump_dir()),
-                         job.executor->target());
+  const ops::Target& target = job.executor->target();
+  const Purpose purpose = job.executor->purpose();
+  graph::Lowered lowered(graph, target, job.known_scalars, [&](const std::string& kind) {
+    return refusals.contains(kind) ? refusals.at(kind)
+                                   : Runtime::get().kernels().obstacle(kind, target, purpose);
+  });
   program.packing = lowered.translation.packing();
+  program.assumed = lowered.translation.assumed();
+  program.kernel_choices = lowered.translation.kernel_choices();
   program.step_faults = lowered.step_faults;
   if (const std::vector<Error>& faults = lowered.translation.faults(); !faults.empty())
     program.faults = std::make_shared<std::vector<Error>>(faults);
@@ -43,12 +52,28 @@ Buckets::Verdict translate(const Job& job) {
   if (!job.may_split) verdict.splits.clear();
   if (program.code || !verdict.splits.empty()) return verdict;
   program.code =
-      std::make_shared<Code>(lowered.translation.builder(), lowered.results, lowered.donations);
+      std::make_shared<Code>(lowered.translation, lowered.results, lowered.donations, purpose);
   if (!job.replicas.empty()) {
     program.code->source.replicas = job.replicas;
     program.code->digest = Digest().add(program.code->source.text).add(job.replicas);
   }
   return verdict;
+}
+
+// The same, with the reference in place of each kind of kernel that is refused.
+Buckets::Verdict translate(const Job& job) {
+  const graph::Graph graph = graph::run_passes(job.graph, Runtime::get().dump_dir());
+  std::map<std::string, std::string> refusals;
+  while (true) {
+    try {
+      return translate(job, graph, refusals);
+    } catch (const ops::KernelRefused& refused) {
+      refusals[refused.kind] = refused.what();
+      if (refused.is_fault)
+        kernel_maker().warn(
+            str("Plain XLA, which is slower, stands in for ", refused.kind, ": ", refused.what()));
+    }
+  }
 }
 
 // With neither a program nor splits, padding has made it too large.
@@ -73,13 +98,15 @@ Prepared prepare(Lock& lock, const Segment& segment, const Device& device, bool 
   const Digest digest = segment.digests.back();
   const std::shared_ptr<Program> program = new_program(programs, segment);
   const bool exact = segment.peers || programs.deserves_exact_code(segment);
-  const Job job{.executor = executor,
-                .program = program,
-                .graph = to_graph(segment, program->outputs),
-                .replicas = segment.peers ? segment.peers->devices : hlo::Dims{},
-                .buckets = exact ? nullptr : executor->buckets(),
-                .sizes_are_changing = programs.sizes_are_changing(),
-                .may_split = may_split};
+  const Job job{
+      .executor = executor,
+      .program = program,
+      .graph = to_graph(segment, program->outputs),
+      .known_scalars = programs.may_assume(segment) ? segment.scalars : std::vector<ops::Number>{},
+      .replicas = segment.peers ? segment.peers->devices : hlo::Dims{},
+      .buckets = exact ? nullptr : executor->buckets(),
+      .sizes_are_changing = programs.sizes_are_changing(),
+      .may_split = may_split};
   Prepared prepared;
   {
     const Unlocked unlocked(lock);

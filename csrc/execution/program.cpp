@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "hlo/blocked_logits.h"
 #include "runtime/memory_pressure.h"
+#include "runtime/runtime.h"
 
 namespace torch_tpu::execution {
 namespace {
@@ -43,9 +45,15 @@ PJRT_Buffer* ScalarBuffer::on(int device, std::vector<uint32_t> words) {
   return buffer_.get();
 }
 
-Code::Code(const hlo::Builder& builder, const hlo::Values& results,
-           const std::vector<std::string>& donations)
-    : source{builder.text(results), builder.function({}).arguments.size()} {
+Code::Code(ops::Translation& translation, hlo::Values results,
+           const std::vector<std::string>& donations, Purpose purpose) {
+  hlo::Builder& builder = translation.builder();
+  const ops::Target& target = translation.target();
+  results = with_blocked_logits(
+      builder, std::move(results),
+      target.has_matrix_unit ? policy::kLogitRowsOnMatrixUnits : policy::kLogitRows);
+  Runtime::get().kernels().link(builder, results, target, purpose);
+  source = {builder.text(results), builder.function({}).arguments.size()};
   for (int64_t i = 0; i < std::ssize(donations); ++i) {
     if (!donations[i].empty()) donated.push_back(i);
   }

@@ -11,6 +11,7 @@
 #include "graph/lowering.h"
 #include "runtime/compiler.h"
 #include "runtime/events.h"
+#include "runtime/kernel_library.h"
 #include "trace/segment.h"
 
 namespace torch_tpu::execution {
@@ -30,8 +31,9 @@ class ScalarBuffer {
 
 /// What the device runs. The programs of one bucket share it.
 struct Code {
-  Code(const hlo::Builder& builder, const hlo::Values& results,
-       const std::vector<std::string>& donations);
+  /// It finishes what needs the final sizes: blocks of logits, and kernels.
+  Code(ops::Translation& translation, hlo::Values results,
+       const std::vector<std::string>& donations, Purpose purpose);
 
   Source source;                 // its text only until it is compiled
   Digest digest;                 // of that, if it has collectives
@@ -75,6 +77,9 @@ struct Program {
   /// How many bytes of outputs it may return for nothing: about those of gradients and logits.
   int64_t spare_bytes = 0;
   ops::Packing packing;
+  /// The scalars whose values are part of it.
+  std::map<uint32_t, ops::Number> assumed;
+  std::map<ops::KernelChoice, int> kernel_choices;
   std::shared_ptr<const std::vector<Error>> faults;  // null if there is no flag
   int32_t step_faults = 0;                           // as in graph::Lowered
   /// Set once a value that it left out had to be computed again.

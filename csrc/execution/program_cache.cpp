@@ -3,19 +3,33 @@
 #include "runtime/runtime.h"
 
 namespace torch_tpu::execution {
+namespace {
 
-std::shared_ptr<Program> Variants::find(const Segment& segment) const {
+bool assumptions_hold(const std::map<uint32_t, ops::Number>& assumed, const Segment& segment) {
+  return std::ranges::all_of(assumed, [&](const auto& entry) {
+    return entry.first < segment.scalars.size() && segment.scalars[entry.first] == entry.second;
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<Program> Variants::find(const Segment& segment, bool only_outputs) const {
+  const auto holds = [&](const Program& program) {
+    return only_outputs || assumptions_hold(program.assumed, segment);
+  };
   for (const auto& program : programs_) {
-    if (program->outputs == segment.outputs) return program;
+    if (program->outputs == segment.outputs && holds(*program)) return program;
   }
   for (const auto& program : programs_) {
-    if (program->serves(segment)) return program;
+    if (program->serves(segment) && holds(*program)) return program;
   }
   return nullptr;
 }
 
 void Variants::insert(std::shared_ptr<Program> program) {
-  std::erase_if(programs_, [&](const auto& other) { return other->outputs == program->outputs; });
+  std::erase_if(programs_, [&](const auto& other) {
+    return other->outputs == program->outputs && other->assumed == program->assumed;
+  });
   if (programs_.size() == policy::kProgramVariants) programs_.pop_back();
   programs_.insert(programs_.begin(), std::move(program));
 }
@@ -30,7 +44,15 @@ std::shared_ptr<Program> ProgramCache::find(const Segment& segment) {
 
 std::shared_ptr<Program> ProgramCache::sibling(const Segment& segment) {
   const Variants* variants = siblings_.find(segment.shapeless_hashes().back());
-  return variants == nullptr ? nullptr : variants->find(segment);
+  return variants == nullptr ? nullptr : variants->find(segment, true);
+}
+
+// Ranks may differ in their scalars, and their programs must not.
+bool ProgramCache::may_assume(const Segment& segment) {
+  const auto* made = assumptions_.find(segment.shapeless_hashes().back());
+  const auto holds = [&](const auto& assumed) { return assumptions_hold(assumed, segment); };
+  return !segment.peers && (made == nullptr || made->size() < policy::kMostAssumptions ||
+                            std::ranges::any_of(*made, holds));
 }
 
 std::optional<size_t> ProgramCache::known_step_end(const Segment& segment) {
@@ -47,6 +69,10 @@ std::optional<size_t> ProgramCache::known_step_end(const Segment& segment) {
 }
 
 void ProgramCache::insert(const Digest& digest, const std::shared_ptr<Program>& program) {
+  if (!program->assumed.empty()) {
+    auto& made = assumptions_[program->shapeless_hash];
+    if (std::ranges::find(made, program->assumed) == made.end()) made.push_back(program->assumed);
+  }
   if (program->fit) siblings_[program->shapeless_hash].insert(program);
   (program->fit ? padded_ : exact_)[digest].insert(program);
 }

@@ -7,10 +7,10 @@
 
 namespace torch_tpu::execution {
 
-/// Programs of the same nodes, which return different values.
+/// Programs of the same nodes, which return different values or assume different scalars.
 class Variants {
  public:
-  std::shared_ptr<Program> find(const Segment& segment) const;
+  std::shared_ptr<Program> find(const Segment& segment, bool only_outputs = false) const;
   void insert(std::shared_ptr<Program> program);
 
  private:
@@ -33,6 +33,8 @@ class ProgramCache {
   static bool outdated(const Program& program);
   bool deserves_exact_code(const Segment& segment);
   void note_too_large_to_pad(const Digest& digest) { too_large_to_pad_.insert(digest, true); }
+  /// Whether its program may depend on its scalars' values.
+  bool may_assume(const Segment& segment);
   void forget_sizes();
 
  private:
@@ -40,6 +42,8 @@ class ProgramCache {
   Memo<Variants> padded_{policy::kPaddedPrograms};
   Memo<Variants> siblings_{policy::kFollowedPrograms};  // by shapeless hash
   Memo<bool> too_large_to_pad_{policy::kFollowedPrograms};
+  /// Those of all the programs of one shapeless hash.
+  Memo<std::vector<std::map<uint32_t, ops::Number>>> assumptions_{policy::kFollowedPrograms};
   int64_t exact_launches_in_a_row_ = policy::kSteadyLaunches;
 };
 

@@ -142,8 +142,10 @@ bool submit(Lock& lock, Program& program, const Segment& segment, Trace& trace, 
   std::optional<Event> event;
   if (const uint64_t epoch = watcher().epoch; epoch != 0) {
     event = program.event("launch", segment.backward_end > 0);
-    if (std::exchange(program.described_in, epoch) != epoch)
+    if (std::exchange(program.described_in, epoch) != epoch) {
       event->describe(to_graph(segment, program.outputs));
+      event->kernels.assign(program.kernel_choices.begin(), program.kernel_choices.end());
+    }
   }
   const ThreadId thread = trace.active() ? trace.thread() : caller();
   inherit_faults(device.queue, segment, thread);

@@ -66,8 +66,12 @@ std::vector<std::string> donations(const Graph& graph, const std::vector<hlo::Ty
   return attributes;
 }
 
-Lowered::Lowered(const Graph& graph, const ops::Target& target)
+Lowered::Lowered(const Graph& graph, const ops::Target& target,
+                 std::span<const ops::Number> known_scalars,
+                 std::function<std::string(const std::string&)> kernel_obstacle)
     : translation(target), donations(exact_donations(graph)) {
+  translation.known_scalars = known_scalars;
+  translation.kernel_obstacle = std::move(kernel_obstacle);
   hlo::Builder& builder = translation.builder();
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
     inputs.push_back(builder.parameter(graph.inputs[i].type, donations[i]));

@@ -25,7 +25,10 @@ hlo::Values lower_inline(const Graph& graph, ops::Translation& translation, hlo:
 
 /// A graph as a whole program.
 struct Lowered {
-  Lowered(const Graph& graph, const ops::Target& target);
+  /// The last two are for the members of Translation that have their names.
+  Lowered(const Graph& graph, const ops::Target& target,
+          std::span<const ops::Number> known_scalars = {},
+          std::function<std::string(const std::string&)> kernel_obstacle = {});
 
   /// The position of the node whose lowering made `value`, if any did.
   std::optional<size_t> position_of(hlo::Value value) const;

@@ -36,6 +36,16 @@ bool Instruction::among(const std::vector<bool>& needed) const {
   return std::ranges::any_of(results, [&](Value result) { return needed[result.id()]; });
 }
 
+Values Instruction::uses() const {
+  Values used = operands;
+  for (const Region& region : regions) {
+    used.insert(used.end(), region.results.begin(), region.results.end());
+    for (const Instruction* inner : region.body)
+      std::ranges::copy(inner->uses(), std::back_inserter(used));
+  }
+  return used;
+}
+
 Builder& Value::builder() const {
   require(builder_ != nullptr, "expected a tensor, but got None");
   return *builder_;
@@ -122,6 +132,52 @@ void Builder::annotate(Value value, std::string topic, Values facts) {
 
 Values Builder::annotation(Value value, std::string_view topic) const {
   return values_[value.id_].topic == topic ? values_[value.id_].facts : Values{};
+}
+
+void Builder::call_instead(
+    std::string_view op, const Values& results,
+    const std::function<std::string(const Instruction&, const std::vector<bool>&)>& callee) {
+  const std::vector<bool> wanted = needed(results);
+  for (Instruction& instruction : instructions_) {
+    if (instruction.op != op || !instruction.among(wanted)) continue;
+    instruction.attributes = callee(instruction, wanted);
+    instruction.op = "func.call";
+  }
+}
+
+Values Builder::substitute(const std::map<uint32_t, Value>& replacements, Values results) {
+  const auto replace = [&](Values& values) {
+    for (Value& value : values) {
+      if (const auto found = replacements.find(value.id_); found != replacements.end())
+        value = found->second;
+    }
+  };
+  replace(results);
+  for (Instruction& instruction : instructions_) {
+    replace(instruction.operands);
+    for (Region& region : instruction.regions) replace(region.results);
+  }
+
+  // Each instruction keeps its place, unless an earlier one now uses it.
+  std::set<const Instruction*> unplaced(main_.begin(), main_.end());
+  std::vector<std::pair<const Instruction*, Values>> waiting;
+  const auto visit = [&](const Instruction* instruction) {
+    if (unplaced.erase(instruction) > 0) waiting.emplace_back(instruction, instruction->uses());
+  };
+  for (const Instruction* next : std::exchange(main_, {})) {
+    for (visit(next); !waiting.empty();) {
+      Values& unseen = waiting.back().second;
+      if (unseen.empty()) {
+        main_.push_back(waiting.back().first);
+        waiting.pop_back();
+        continue;
+      }
+      const Value used = unseen.back();
+      unseen.pop_back();
+      visit(maker(used));
+    }
+  }
+  return results;
 }
 
 Region Builder::function(const Values& results) const {

@@ -66,6 +66,8 @@ struct Instruction {
   uint32_t location = 0;
 
   bool among(const std::vector<bool>& needed) const;
+  /// Its operands, and every value that is used within its regions.
+  Values uses() const;
 };
 
 class Builder {
@@ -112,6 +114,15 @@ class Builder {
   /// Adds the text of functions that instructions call, unless it is there already.
   void add_functions(const std::string& text) { functions_.insert(text); }
   const std::set<std::string>& functions() const { return functions_; }
+
+  /// Makes a call of each needed instruction that is an `op`. `callee` is given which values are
+  /// needed, and gives the call's attributes.
+  void call_instead(
+      std::string_view op, const Values& results,
+      const std::function<std::string(const Instruction&, const std::vector<bool>&)>& callee);
+  /// Has every use of the values of these ids, also among `results`, use others that were made
+  /// later at the top level, and that do not depend on them.
+  Values substitute(const std::map<uint32_t, Value>& replacements, Values results);
 
   uint32_t value_count() const { return values_.size(); }
   /// The parameters, every instruction, and `results`.

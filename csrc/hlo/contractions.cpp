@@ -48,7 +48,7 @@ Value dot_general(Value lhs, Value rhs, const DotAxes& axes, Precision precision
                          ", lhs_contracting_dimensions = ", axes.lhs_contracting,
                          ", rhs_contracting_dimensions = ", axes.rhs_contracting, ">, ",
                          precision_attribute(precision)),
-       .lists = {axes.lhs_contracting, axes.rhs_contracting}},
+       .lists = {axes.lhs_contracting, axes.rhs_contracting, axes.lhs_batching, axes.rhs_batching}},
       {type})[0];
 }
 

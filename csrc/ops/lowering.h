@@ -84,6 +84,7 @@ enum class Strides : uint8_t {
   Contiguous,
   Pointwise,  // as TensorIterator would
   LikeFirst,  // in the order of the first tensor, for results of its rank
+  Gradients,  // each in the order of the tensor that stands one place later than it
   Channels,   // channels last if an input is
   Columns,    // column-major matrices, as LAPACK gives them, for results of the first tensor's rank
               // or more

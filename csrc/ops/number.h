@@ -18,6 +18,7 @@ struct Number {
   static Number of(int64_t value) { return {Kind::Int, value, static_cast<double>(value)}; }
   static Number of(double value) { return {Kind::Float, 0, value}; }
 
+  bool operator==(const Number&) const = default;
   bool integral() const { return kind <= Kind::Int; }
   /// Whether PyTorch converts it to `dtype` without an overflow error.
   bool fits(hlo::DType dtype) const;

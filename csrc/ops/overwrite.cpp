@@ -48,6 +48,30 @@ Value without_reshapes(Value x) {
   return x;
 }
 
+// A slice's gradient is written into zeros. As padding it fuses with what uses it.
+Value among_zeros(Value x, Value update, const hlo::Values& starts) {
+  const hlo::Builder& builder = x.builder();
+  const auto literal = [&](Value each) -> std::optional<int64_t> {
+    const Instruction* constant = builder.made_by(each, "stablehlo.constant");
+    if (constant == nullptr || constant->amounts.empty()) return std::nullopt;
+    return constant->amounts[0];
+  };
+  Value fill = without_reshapes(x);
+  for (const char* op : {"stablehlo.broadcast_in_dim", "stablehlo.convert"}) {
+    if (const Instruction* step = builder.made_by(fill, op)) fill = step->operands[0];
+  }
+  if (literal(fill) != 0 || !is_float(x.dtype()) || byte_size(x.dtype()) == 1) return {};
+  hlo::Dims low;
+  hlo::Dims high;
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    const std::optional<int64_t> start = literal(starts[axis]);
+    if (!start) return {};
+    low.push_back(*start);
+    high.push_back(x.size(axis) - update.size(axis) - *start);
+  }
+  return pad(update, 0, low, high);
+}
+
 }  // namespace
 
 Value written_if(Value holds, Value written, Value before) {
@@ -74,6 +98,7 @@ Value written_if(Value holds, Value written, Value before) {
 }
 
 Value overwrite(const Op& op, Value x, Value update, const hlo::Values& starts) {
+  if (const Value padded = among_zeros(x, update, starts)) return padded;
   if (!op.target().overwrites_early || x.dims() == update.dims() || !may_race(x, update)) {
     return dynamic_update_slice(x, update, starts);
   }

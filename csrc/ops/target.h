@@ -35,6 +35,8 @@ struct Target {
   bool overwrites_early = false;
   /// Whether it takes Pallas kernels as they are. Elsewhere they are interpreted.
   bool runs_mosaic = false;
+  /// The first of its chip's names, which chooses a kernel's blocks. Empty if it is unknown.
+  std::string chip;
 
   /// The type whose largest and smallest numbers `dtype` has here.
   constexpr hlo::DType range_of(hlo::DType dtype) const {

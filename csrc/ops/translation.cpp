@@ -15,7 +15,22 @@ Value Translation::scalar(ScalarUse use) {
   }
   if (value) return value;
   if (!words_) words_ = builder_.parameter({DType::U32, {0}});
-  return value = builder_.in_prologue([&] { return packing_.add(builder_, words_, use); });
+  value = builder_.in_prologue([&] { return packing_.add(builder_, words_, use); });
+  scalar_indices_[value.id()] = use.index;
+  return value;
+}
+
+std::optional<std::pair<uint32_t, Number>> Translation::known_scalar(Value value) const {
+  const auto found = scalar_indices_.find(value.id());
+  if (found == scalar_indices_.end() || known_scalars.empty()) return std::nullopt;
+  return std::pair(found->second, known_scalars[found->second]);
+}
+
+bool Translation::takes_kernel(KernelChoice choice) {
+  if (!kernel_obstacle) return false;
+  if (choice.obstacle.empty()) choice.obstacle = kernel_obstacle(choice.kind);
+  ++kernel_choices_[choice];
+  return choice.obstacle.empty();
 }
 
 void Translation::check(Value holds, Error fault) {

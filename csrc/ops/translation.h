@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,6 +11,14 @@
 #include "ops/packing.h"
 
 namespace torch_tpu::ops {
+
+/// Whether an op went to a kernel.
+struct KernelChoice {
+  std::string op, kind;
+  std::string obstacle;  // empty if it did
+
+  auto operator<=>(const KernelChoice&) const = default;
+};
 
 class Translation {
  public:
@@ -24,6 +33,17 @@ class Translation {
   void fix_scalar(uint32_t index, const Number& number) { fixed_.emplace(index, number); }
   const Packing& packing() const { return packing_; }
 
+  /// If `value` is one of the scalars and they are known, its index and what it is at present.
+  std::optional<std::pair<uint32_t, Number>> known_scalar(hlo::Value value) const;
+  /// Has the program serve only where that scalar is as it is at present.
+  void assume_scalar(uint32_t index) { assumed_.emplace(index, known_scalars[index]); }
+  const std::map<uint32_t, Number>& assumed() const { return assumed_; }
+
+  /// Notes the choice, and gives whether no obstacle stands against the kernel, its own or another.
+  bool takes_kernel(KernelChoice choice);
+  /// With how often each was made.
+  const std::map<KernelChoice, int>& kernel_choices() const { return kernel_choices_; }
+
   void check(hlo::Value holds, Error fault);
   /// The program's flag: 0, or one more than the position in `faults` of the first failed check.
   hlo::Value flag();
@@ -34,6 +54,10 @@ class Translation {
 
   /// Goes before the names of the ops that are lowered next.
   std::string scope;
+  /// Empty unless the program may depend on them.
+  std::span<const Number> known_scalars;
+  /// Why a kind of kernel cannot be used, if it cannot. Without this none is.
+  std::function<std::string(const std::string& kind)> kernel_obstacle;
 
  private:
   const Target& target_;
@@ -41,7 +65,9 @@ class Translation {
   hlo::Value words_;
   Packing packing_;
   std::map<std::pair<uint32_t, hlo::DType>, hlo::Value> scalars_;
-  std::map<uint32_t, Number> fixed_;
+  std::map<uint32_t, uint32_t> scalar_indices_;  // by their values' ids
+  std::map<uint32_t, Number> fixed_, assumed_;
+  std::map<KernelChoice, int> kernel_choices_;
   hlo::Values checks_;
   std::vector<Error> faults_;
 };

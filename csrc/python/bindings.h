@@ -12,6 +12,7 @@ void bind_estimates(pybind11::module_& m);
 void bind_captures(pybind11::module_& m);
 /// Graphs of pending work, and the passes, for tests and tools.
 void bind_graphs(pybind11::module_& m);
+void bind_kernels(pybind11::module_& m);
 /// The process groups of torch.distributed.
 void bind_groups(pybind11::module_& m);
 /// What the tools that explain a run are built on.

@@ -118,6 +118,7 @@ void set_in_context(const std::string& key, py::object value) {
 
 void bind_policy(py::module_& m) {
   m.attr("DISK_CACHE_BYTES") = policy::kDiskCacheBytes;
+  m.attr("FEWEST_KERNEL_TOKENS") = policy::kFewestKernelTokens;
   m.attr("RECOMPILES_OF_SAME_OPS") = policy::kRecompilesOfSameOps;
   m.attr("RECOMPILES_OF_ANYTHING") = policy::kRecompilesOfAnything;
   m.def("add_chip", [](const py::handle& chip) {
@@ -161,6 +162,7 @@ PYBIND11_MODULE(_C, m) {
   torch_tpu::bind_estimates(m);
   torch_tpu::bind_captures(m);
   torch_tpu::bind_graphs(m);
+  torch_tpu::bind_kernels(m);
   torch_tpu::bind_groups(m);
   torch_tpu::bind_watching(m);
 }

@@ -40,6 +40,10 @@ void bind_watching(py::module_& m) {
       .def_readonly("name", &Event::Op::name)
       .def_readonly("operands", &Event::Op::operands)
       .def_readonly("constants", &Event::Op::constants);
+  py::class_<ops::KernelChoice>(m, "KernelChoice")
+      .def_readonly("op", &ops::KernelChoice::op)
+      .def_readonly("kind", &ops::KernelChoice::kind)
+      .def_readonly("obstacle", &ops::KernelChoice::obstacle);
   py::class_<Event>(m, "Event")
       .def_readonly("kind", &Event::kind)
       .def_readonly("name", &Event::name)
@@ -48,7 +52,8 @@ void bind_watching(py::module_& m) {
       .def_readonly("shapeless_hash", &Event::shapeless_hash)
       .def_readonly("training", &Event::training)
       .def_readonly("padded", &Event::padded)
-      .def_readonly("ops", &Event::ops);
+      .def_readonly("ops", &Event::ops)
+      .def_readonly("kernels", &Event::kernels);
 
   py::class_<pjrt::Profiler>(m, "PluginProfiler")
       .def_static(

@@ -173,12 +173,12 @@ std::shared_ptr<const LoadedProgram> Compiler::compile(const Source& source) con
   return std::make_shared<LoadedProgram>(std::move(executable));
 }
 
-bool Compiler::accepts(const std::string& text) const {
+std::string Compiler::refusal(const Source& source) const {
   try {
-    compile_afresh({text}, text_for_plugin(text));
-    return true;
-  } catch (const Error&) {
-    return false;
+    compile_afresh(source, text_for_plugin(source.text));
+    return {};
+  } catch (const Error& error) {
+    return error.what();
   }
 }
 

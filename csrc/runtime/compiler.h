@@ -43,12 +43,14 @@ class Compiler {
   /// What programs are lowered for. In a rehearsal that is the TPU, whatever runs them.
   const ops::Target& target() const { return target_; }
   const std::string& dump_dir() const { return dump_dir_; }
+  /// Null if there is none. Its entries hold for this plugin, this chip and these options.
+  const DiskCache* cache() const { return cache_ ? &*cache_ : nullptr; }
 
   /// If it is interrupted the compile goes on, and the next call for `source` waits for the rest.
   std::shared_ptr<const LoadedProgram> compile(const Source& source) const;
 
-  /// Whether `text` compiles. Nothing is cached, dumped or counted.
-  bool accepts(const std::string& text) const;
+  /// Why it does not compile, or else nothing. Nothing is cached, dumped or counted.
+  std::string refusal(const Source& source) const;
 
  private:
   std::string text_for_plugin(const std::string& text) const;

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "graph/graph.h"
+#include "ops/translation.h"
 #include "pjrt/buffer.h"
 
 namespace torch_tpu::runtime {
@@ -23,6 +24,8 @@ struct Event {
   uint64_t shapeless_hash = 0;  // of a program
   bool training = false, padded = false;
   std::vector<Op> ops;  // of a program that is new to the watcher
+  std::vector<std::pair<ops::KernelChoice, int>>
+      kernels;  // of the same, and how often each is made
 
   static int64_t now();
   void describe(const graph::Graph& graph);

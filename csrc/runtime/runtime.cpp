@@ -41,7 +41,8 @@ std::atomic<EagerMode>& eager_mode() {
 
 Runtime::Runtime(const Settings& settings)
     : client_(pjrt::Plugin::load(settings.plugin), settings.client_options),
-      compiler_(client_, settings) {
+      compiler_(client_, settings),
+      kernels_(client_, compiler_) {
   // A plugin that reports no limit keeps its buffers in the host's memory.
   const int64_t host_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   std::vector<PJRT_Device*> handles(client_.devices().begin(), client_.devices().end());

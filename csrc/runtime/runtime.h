@@ -9,6 +9,7 @@
 
 #include "hlo/type.h"
 #include "runtime/compiler.h"
+#include "runtime/kernel_library.h"
 #include "runtime/queue.h"
 
 namespace torch_tpu::runtime {
@@ -51,6 +52,7 @@ class Runtime {
 
   const pjrt::Client& client() const { return client_; }
   const Compiler& compiler() const { return compiler_; }
+  KernelLibrary& kernels() { return kernels_; }
   const std::string& dump_dir() const { return compiler_.dump_dir(); }
   const ops::Target& target() const { return compiler_.target(); }
 
@@ -64,6 +66,7 @@ class Runtime {
 
   pjrt::Client client_;
   Compiler compiler_;
+  KernelLibrary kernels_;
   std::deque<Device> devices_;
 };
 

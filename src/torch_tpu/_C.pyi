@@ -7,6 +7,7 @@ import torch
 from torch_tpu_autoload.chips import Chip
 
 DISK_CACHE_BYTES: int
+FEWEST_KERNEL_TOKENS: int
 LAUNCH_BLOCKING: int
 RECOMPILES_OF_ANYTHING: int
 RECOMPILES_OF_SAME_OPS: int
@@ -20,6 +21,11 @@ class Patience:
     def notice_time(self) -> datetime.timedelta: ...
     def notice(self) -> str: ...
     def timeout_message(self) -> str: ...
+
+class KernelMode:
+    auto: KernelMode
+    off: KernelMode
+    interpret: KernelMode
 
 class Settings:
     plugin: str
@@ -39,6 +45,8 @@ class Settings:
 def add_chip(chip: Chip, /) -> None: ...
 def set_undo_listener(listener: Callable[[], None], /) -> None: ...
 def set_starter(starter: Callable[[], None]) -> None: ...
+def set_kernel_mode(mode: KernelMode, /) -> None: ...
+def set_kernel_maker(load: Callable[[], object], /) -> None: ...
 def start(settings: Settings) -> None: ...
 def started() -> bool: ...
 def in_forked_child() -> bool: ...
@@ -143,6 +151,11 @@ class Op:
     operands: list[str]
     constants: str
 
+class KernelChoice:
+    op: str
+    kind: str
+    obstacle: str
+
 class Event:
     kind: str
     name: str
@@ -152,6 +165,7 @@ class Event:
     training: bool
     padded: bool
     ops: list[Op]
+    kernels: list[tuple[KernelChoice, int]]
 
 class PluginProfiler:
     @staticmethod

@@ -11,7 +11,7 @@ from typing import Any
 from torch_tpu._estimate.pricing import Size
 from torch_tpu._tools import fit
 from torch_tpu._tools.check import check
-from torch_tpu._tools.doctor import checks, installation, runner
+from torch_tpu._tools.doctor import checks, installation, kernels, runner
 from torch_tpu._tools.explain import explain
 from torch_tpu._tools.report import Report
 from torch_tpu_autoload.chips import CHIPS
@@ -60,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
         "--only", action="append", choices=checks.FULL, metavar="CHECK", help="one check of those"
     )
     examination.add_argument(
+        "--tune", action="store_true", help="then time the kernels' blocks, and keep the fastest"
+    )
+    examination.add_argument(
         "--output", type=Path, default=Path("torch_tpu_doctor.txt"), help="for that run's report"
     )
     commands.add_parser("cache", help="the disk cache").add_argument(
@@ -99,16 +102,26 @@ def _show(report: Report, args: argparse.Namespace) -> None:
     print(report)
 
 
+def _examine(args: argparse.Namespace) -> bool:
+    if not (args.full or args.only):
+        return runner.quick()
+    try:
+        args.output.open("a").close()
+    except OSError as error:
+        sys.exit(f"Cannot write the report ({error}). Choose another file with --output.")
+    return runner.full(args.output, args.only or list(checks.FULL))
+
+
 def main() -> int:
     args = _parse()
     if args.command == "doctor":
-        if not (args.full or args.only):
-            return 0 if runner.quick() else 1
+        passed = _examine(args)
         try:
-            args.output.open("a").close()
-        except OSError as error:
-            sys.exit(f"Cannot write the report ({error}). Choose another file with --output.")
-        return 0 if runner.full(args.output, args.only or list(checks.FULL)) else 1
+            if passed and args.tune:
+                kernels.tune()
+        except RuntimeError as error:
+            sys.exit(str(error))
+        return 0 if passed else 1
     if args.command == "cache":
         for path in installation.cache_files() if args.action == "clear" else []:
             path.unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from torch_tpu import _C
 from torch_tpu._interop import modules
 from torch_tpu._interop.arrays import from_numpy, to_numpy
 from torch_tpu._interop.dtypes import numpy_dtype
+from torch_tpu._interop.replays import with_tensors
 from torch_tpu_exported import Archive
 from torch_tpu_exported._format import Type
 from torch_tpu_exported._trees import Tree, unflatten
@@ -176,7 +177,7 @@ def export(
     with _C.Capture(device.index, "export", stand_ins, False) as capture, torch.no_grad():
         held = list(map(_with_strides_of, sources, capture.placeholders()))
         by_id = dict(zip(weights, held[len(given) :], strict=True))
-        user = iter(interpreter.with_tensors(pytree.tree_leaves((args, ordered)), held))
+        user = iter(with_tensors(pytree.tree_leaves((args, ordered)), held))
         flat = [
             next(user) if spec.target is None else by_id.get(id(state.get(index, ("", None))[1]))
             for index, spec in enumerate(program.graph_signature.input_specs)

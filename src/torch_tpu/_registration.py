@@ -1,12 +1,14 @@
 """Makes `tpu` a device of PyTorch."""
 
 import contextlib
+import functools
+import importlib
 import signal
 import sys
 
 import torch
 
-from torch_tpu import _C, _patches, tpu
+from torch_tpu import _C, _attention, _patches, tpu
 from torch_tpu._runtime import config, jax_guard, optimizer_steps, plugins, process_group, startup
 from torch_tpu_autoload.chips import CHIPS
 
@@ -38,7 +40,9 @@ def register() -> None:
     for chip in CHIPS.values():
         _C.add_chip(chip)
     _C.set_starter(startup.start)
+    _C.set_kernel_maker(functools.partial(importlib.import_module, "torch_tpu._kernels"))
     _C.register_backend()
+    _attention.register()
     torch._register_device_module("tpu", tpu)
     sys.modules["torch.tpu"] = tpu
     for name in ("amp", "distributed", "memory", "pallas", "random"):

@@ -13,6 +13,8 @@ FOLDERS = [*WITHOUT_TORCH, "device", "distributed", "python"]
 PACKAGES = [
     *("_C", "_version", "_compatibility", "_runtime", "_chip_model", "_estimate", "_interop"),
     *(
+        "_kernels",
+        "_attention",
         "tpu",
         "_compile",
         "_patches",

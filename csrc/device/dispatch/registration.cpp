@@ -102,7 +102,9 @@ void register_kernels() {
   torch::Library& own = library(torch::Library::DEF, "torch_tpu", std::nullopt);
   library(torch::Library::IMPL, "_", kKey)
       .fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
-  register_attention_kernels(aten);
+  torch::Library& autograd =
+      library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1);
+  register_attention_kernels(aten, autograd, own);
   register_autocast();
   register_copy_kernels(aten);
   register_counting_kernels(aten, own);
@@ -116,8 +118,7 @@ void register_kernels() {
   register_solver_kernels(aten, own);
   register_storage_kernels(aten);
   register_tracing_kernels(aten);
-  register_recurrent_layers(
-      aten, library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1), own);
+  register_recurrent_layers(aten, autograd, own);
 
   const auto add = [&]<typename Functor>(const c10::OperatorHandle& op, const Functor& kernel) {
     if (op.hasKernelForDispatchKey(kKey)) return;

@@ -17,7 +17,8 @@ torch::Library& library(torch::Library::Kind kind, const char* name,
                         std::optional<c10::DispatchKey> key);
 
 // The kernels that are written by hand, by file.
-void register_attention_kernels(torch::Library& aten);
+void register_attention_kernels(torch::Library& aten, torch::Library& autograd,
+                                torch::Library& own);
 void register_autocast();
 void register_copy_kernels(torch::Library& aten);
 void register_counting_kernels(torch::Library& aten, torch::Library& own);

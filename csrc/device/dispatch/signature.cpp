@@ -88,7 +88,7 @@ Signature infer(const Binding& binding, Arguments arguments) {
     for (size_t i = 0; i + operation->updated.size() < operation->results.size(); ++i) {
       const hlo::Type& type = operation->results[i];
       signature.results.emplace_back(type.dims,
-                                     strides_for(binding.lowering.strides, type.dims, arguments),
+                                     strides_for(binding.lowering.strides, i, type.dims, arguments),
                                      to_scalar_type(type.dtype));
     }
   }

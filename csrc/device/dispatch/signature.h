@@ -26,6 +26,7 @@ bool is_inferring();
 /// the stack is left as if it had run.
 bool skip_while_inferring(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
-c10::DimVector strides_for(ops::Strides rule, c10::IntArrayRef sizes, Arguments arguments);
+c10::DimVector strides_for(ops::Strides rule, size_t result, c10::IntArrayRef sizes,
+                           Arguments arguments);
 
 }  // namespace torch_tpu::device

@@ -57,7 +57,8 @@ c10::DimVector fourier(c10::IntArrayRef sizes, const at::Tensor& input, Dims axe
 
 }  // namespace
 
-c10::DimVector strides_for(ops::Strides rule, c10::IntArrayRef sizes, Arguments arguments) {
+c10::DimVector strides_for(ops::Strides rule, size_t result, c10::IntArrayRef sizes,
+                           Arguments arguments) {
   using enum ops::Strides;
   std::vector<at::Tensor> inputs;
   for (const c10::IValue& value : arguments) {
@@ -68,8 +69,9 @@ c10::DimVector strides_for(ops::Strides rule, c10::IntArrayRef sizes, Arguments 
   if (rule == Fourier || rule == HalvedFourier) {
     return fourier(sizes, inputs[0], arguments[1].toIntVector(), rule == HalvedFourier);
   }
-  if (rule == LikeFirst && inputs[0].dim() == rank) {
-    return c10::DimVector(at::infer_dense_strides(sizes, inputs[0].strides()));
+  const at::Tensor& model = inputs.at(rule == Gradients ? result + 1 : 0);
+  if ((rule == LikeFirst || rule == Gradients) && model.dim() == rank) {
+    return c10::DimVector(at::infer_dense_strides(sizes, model.strides()));
   }
   const auto has_channels_last = [&](const at::Tensor& input) {
     return input.dim() == rank && input.suggest_memory_format() != at::MemoryFormat::Contiguous;

@@ -1,11 +1,13 @@
 // Which attention the device takes whole, and the fast paths of torch.nn's transformer layers.
 #include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_transformer_encoder_layer_fwd_native.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/scaled_dot_product_attention_native.h>
 #include <torch/library.h>
 
 #include "device/dispatch/registration.h"
@@ -22,12 +24,18 @@ bool transformed(const Tensor& tensor) {
   return tensor.key_set().has_any(kWrappers) || tensor._fw_grad(0).defined();
 }
 
+// It stands in for each of CUDA's fused kernels that `sdpa_kernel` may list.
+bool may_fuse() {
+  const at::Context& context = at::globalContext();
+  return context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP() ||
+         context.userEnabledMemEfficientSDP() || context.userEnabledCuDNNSDP();
+}
+
 // What the lowering does not take goes to PyTorch's composition of matmuls and a softmax.
 int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const std::optional<at::Tensor>& mask, double /*dropout*/, bool causal,
                          std::optional<double> /*scale*/, bool grouped) {
-  bool whole = at::globalContext().userEnabledOverrideableSDP() && query.is_floating_point() &&
-               !(mask && transformed(*mask));
+  bool whole = may_fuse() && query.is_floating_point() && !(mask && transformed(*mask));
   for (const at::Tensor* tensor : {&query, &key, &value}) {
     whole = whole && tensor->dim() == 4 && !tensor->is_nested() && tensor->sym_numel() > 0 &&
             tensor->sym_size(0) == query.sym_size(0) && !transformed(*tensor);
@@ -36,8 +44,61 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
       whole && key.sym_size(1) == value.sym_size(1) && key.sym_size(2) == value.sym_size(2) &&
       key.sym_size(3) == query.sym_size(3) &&
       (grouped ? query.sym_size(1) % key.sym_size(1) == 0 : query.sym_size(1) == key.sym_size(1)) &&
-      (!mask || (!causal && !mask->requires_grad()));
+      (!mask || (!causal && mask->dim() <= 4));
   return static_cast<int64_t>(whole ? at::SDPBackend::overrideable : at::SDPBackend::math);
+}
+
+// The axes before the heads, to which all three broadcast. None if PyTorch is to judge the shapes.
+std::optional<c10::SymDimVector> common_batch(const std::array<Tensor, 3>& inputs,
+                                              const std::optional<Tensor>& mask, bool grouped) {
+  int64_t rank = 0;
+  for (const Tensor& x : inputs) {
+    if (x.dim() < (grouped ? 3 : 2) || x.is_nested() || transformed(x) || x.sym_numel() == 0)
+      return std::nullopt;
+    rank = std::max(rank, x.dim());
+  }
+  if (mask && mask->dim() > rank) return std::nullopt;
+  c10::SymDimVector batch;
+  for (const Tensor& x : inputs)
+    batch = at::infer_size_symdimvector(batch, x.sym_sizes().slice(0, x.dim() - (grouped ? 3 : 2)));
+  return batch;
+}
+
+// Gives the fused op its four axes, whatever the inputs have.
+Tensor attention_of_any_rank(const Tensor& query, const Tensor& key, const Tensor& value,
+                             const std::optional<Tensor>& given, double dropout, bool causal,
+                             std::optional<double> scale, bool grouped) {
+  std::array inputs{query, key, value};
+  std::optional<Tensor> mask = given && given->defined() ? given : std::nullopt;
+  const auto attend = [&] {
+    return at::native::scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], mask, dropout,
+                                                    causal, scale, grouped);
+  };
+  const auto fused = static_cast<int64_t>(at::SDPBackend::overrideable);
+  if (!may_fuse() ||
+      choose_attention(query, key, value, mask, dropout, causal, scale, grouped) == fused)
+    return attend();
+  const std::optional<c10::SymDimVector> leading = common_batch(inputs, mask, grouped);
+  if (!leading) return attend();
+
+  // Without groups the heads broadcast too, and are the last of the leading axes.
+  c10::SymDimVector batch = *leading;
+  const c10::SymInt heads = grouped || batch.empty() ? 1 : batch.pop_back_val();
+  const auto with_four_axes = [&](Tensor x, bool keeps_heads) {
+    while (x.dim() < 3) x = x.unsqueeze(0);
+    const c10::SymDimVector own{keeps_heads ? x.sym_size(-3) : heads, x.sym_size(-2),
+                                x.sym_size(-1)};
+    c10::SymDimVector sizes = batch;
+    sizes.append(own);
+    return x.expand_symint(sizes).reshape_symint({-1, own[0], own[1], own[2]});
+  };
+  for (Tensor& x : inputs) x = with_four_axes(x, grouped);
+  if (mask && mask->dim() > 3) mask = with_four_axes(*mask, true);
+  const Tensor output = attend();
+  c10::SymDimVector sizes = *leading;
+  const c10::SymIntArrayRef own = output.sym_sizes().slice(grouped ? 1 : 2);
+  sizes.append(own.begin(), own.end());
+  return output.reshape_symint(sizes);
 }
 
 std::tuple<Tensor, Tensor> multi_head_attention(const Tensor& query, const Tensor& key,
@@ -86,7 +147,19 @@ bool may_nest(const Tensor& /*input*/, const Tensor& /*mask*/) { return false; }
 
 }  // namespace
 
-void register_attention_kernels(torch::Library& aten) {
+void register_attention_kernels(torch::Library& aten, torch::Library& autograd,
+                                torch::Library& own) {
+  const std::string shared =
+      "Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, Tensor? scores, float "
+      "cap";
+  own.def("attention_scores(Tensor query, Tensor key, float scale) -> Tensor");
+  own.def(("attention(" + shared + ", bool with_maxima) -> (Tensor, Tensor, Tensor)").c_str());
+  own.def(("attention_backward(Tensor grad, " + shared +
+           ", Tensor? slopes, Tensor output, Tensor normalizers, Tensor? grad_normalizers) -> "
+           "(Tensor, Tensor, Tensor)")
+              .c_str());
+  for (torch::Library* each : {&aten, &autograd})
+    each->impl("scaled_dot_product_attention", TORCH_FN(attention_of_any_rank));
   aten.impl("_fused_sdp_choice", TORCH_FN(choose_attention));
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
   aten.impl("_native_multi_head_attention", TORCH_FN(multi_head_attention));

@@ -61,9 +61,17 @@ void add_barrier(Graph& graph, std::vector<Slot> tied, const Node& next) {
   auto operation = std::make_shared<ops::Operation>();
   operation->name = "torch.utils.checkpoint";
   operation->lower = [count = tied.size()](ops::Op& op) {
+    // A mask passes by, since attention may never need it made.
+    const auto is_tied = [](hlo::Value x) { return x.dtype() != hlo::DType::Bool; };
     hlo::Values values;
     while (values.size() < count) values.push_back(op.tensor(values.size()));
-    return hlo::optimization_barrier(values);
+    hlo::Values held;
+    std::ranges::copy_if(values, std::back_inserter(held), is_tied);
+    if (held.empty()) return values;
+    held = hlo::optimization_barrier(held);
+    auto next = held.begin();
+    for (hlo::Value& value : values) value = is_tied(value) ? *next++ : value;
+    return values;
   };
   Node node{.operation = operation, .position = next.position, .backward = true, .forwards = true};
   for (Slot slot : tied) {

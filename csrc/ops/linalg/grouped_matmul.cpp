@@ -1,4 +1,6 @@
 // Products of groups of rows with a matrix each, as a mixture of experts has them.
+#include "ops/linalg/grouped_matmul.h"
+
 #include <algorithm>
 
 #include "ops/linalg/matmul.h"
@@ -13,9 +15,7 @@ class Groups {
   Groups(Value ends, int64_t rows)
       : ends_(ends),
         tile_(std::clamp<int64_t>(rows, 1, kTile)),
-        tiles_((rows + tile_ - 1) / tile_) {
-    require(ends.rank() == 1 && ends.dtype() == DType::I32, "expected a vector of int32 offsets");
-  }
+        tiles_((rows + tile_ - 1) / tile_) {}
 
   // With whole tiles of rows.
   Value padded(Value x) const { return pad_in_dim(x, 0, 0, 0, (tiles_ * tile_) - x.size(0)); }
@@ -47,23 +47,23 @@ class Groups {
   int64_t tile_, tiles_;
 };
 
-Value by_rows(Op& op, Precision precision, Value a, Value b, Value ends) {
-  require(b.size(0) == ends.numel() && a.size(1) == b.size(1), "the shapes cannot be multiplied");
+}  // namespace
+
+Value loop_by_rows(Op& op, Precision precision, Value a, Value b, Value ends, DType dtype) {
   const Groups groups(ends, a.size(0));
   const Value x = groups.padded(a);
   const Value y = groups.fold(
-      full(op.builder(), {a.dtype(), {x.size(0), b.size(2)}}, 0),
+      full(op.builder(), {dtype, {x.size(0), b.size(2)}}, 0),
       [&](Value total, Value group, Value first, Value mask) {
         const Value weight = reshape(dynamic_slice_in_dim(b, 0, group, 1), {b.size(1), b.size(2)});
         const Value part = contract(op, precision, groups.tile_of(x, first), weight, 0);
         return dynamic_update_slice_in_dim(
-            total, select(mask, convert(part, a.dtype()), groups.tile_of(total, first)), 0, first);
+            total, select(mask, convert(part, dtype), groups.tile_of(total, first)), 0, first);
       });
   return slice_in_dim(y, 0, 0, a.size(0));
 }
 
-Value by_shared_axis(Op& op, Precision precision, Value a, Value b, Value ends) {
-  require(a.size(1) == b.size(0), "the shapes cannot be multiplied");
+Value loop_by_shared_axis(Op& op, Precision precision, Value a, Value b, Value ends, DType dtype) {
   const Groups groups(ends, b.size(0));
   const Value left = groups.padded(transpose(a, {1, 0}));
   const Value right = groups.padded(b);
@@ -76,22 +76,84 @@ Value by_shared_axis(Op& op, Precision precision, Value a, Value b, Value ends) 
         return dynamic_update_slice_in_dim(total, dynamic_slice_in_dim(total, 0, group, 1) + part,
                                            0, group);
       });
-  return convert(sums, a.dtype());
+  return convert(sums, dtype);
 }
+
+namespace {
 
 // `ends` splits the rows of a 2-D `a`, the columns of a 2-D `b`, or if both are 2-D what they
 // share.
+Value grouped_product(Op& op, Precision precision, Value a, Value b, std::optional<Value> given,
+                      DType dtype) {
+  require(a.rank() / 2 == 1 && b.rank() / 2 == 1 && a.dtype() == b.dtype() &&
+              given.has_value() == (a.rank() + b.rank() < 6),
+          "expected 2-D or 3-D matrices of one dtype, and offsets unless both are 3-D");
+  if (!given) return convert(contract(op, precision, a, b, 1), dtype);
+  if (a.rank() == 3) {
+    return transpose(
+        grouped_product(op, precision, transpose(b, {1, 0}), transpose(a, {0, 2, 1}), given, dtype),
+        {1, 0});
+  }
+  const Value ends = *given;
+  require(ends.rank() == 1 && ends.dtype() == DType::I32, "expected a vector of int32 offsets");
+  require(a.size(1) == b.size(-2) && (b.rank() == 2 || b.size(0) == ends.numel()),
+          "the shapes cannot be multiplied");
+  if (takes_megablox(op, a, b, ends))
+    return (b.rank() == 3 ? megablox_by_rows : megablox_by_shared_axis)(precision, a, b, ends,
+                                                                        dtype);
+  return (b.rank() == 3 ? loop_by_rows : loop_by_shared_axis)(op, precision, a, b, ends, dtype);
+}
+
 LOWER("_grouped_mm", [](Op& op, Precision precision, Value a, Value b, std::optional<Value> ends,
                         const std::optional<Type>& bias, std::optional<DType> dtype) {
-  require(real_float(a).rank() / 2 == 1 && b.rank() / 2 == 1 && !bias && a.dtype() == b.dtype() &&
-              dtype.value_or(a.dtype()) == a.dtype() &&
-              ends.has_value() == (a.rank() + b.rank() < 6),
-          "expected 2-D or 3-D matrices of one dtype, offsets unless both are 3-D, and no bias");
-  if (!ends) return convert(contract(op, precision, a, b, 1), a.dtype());
-  if (a.rank() == 2) return (b.rank() == 3 ? by_rows : by_shared_axis)(op, precision, a, b, *ends);
-  return transpose(by_rows(op, precision, transpose(b, {1, 0}), transpose(a, {0, 2, 1}), *ends),
-                   {1, 0});
+  require(!bias && dtype.value_or(a.dtype()) == a.dtype(),
+          "expected no bias, and no other dtype for the result");
+  return grouped_product(op, precision, real_float(a), b, ends, a.dtype());
 });
+
+// The scales of a matrix's `lines`, as [group, line]. Where `ends` splits the lines there is one
+// group.
+Value by_group(Value scale, int64_t groups, int64_t lines) {
+  require(scale.dtype() == DType::F32 && scale.numel() == groups * lines, "expected ",
+          groups * lines, " float32 scales, one for each row or column, but got ", scale.dtype(),
+          scale.dims());
+  return reshape(scale, {groups, lines});
+}
+
+// The row of `scales` for the group of each of `count` places.
+Value of_each_place(Value scales, Value ends, int64_t count) {
+  const Value places = iota(ends.builder(), {DType::I32, {count, ends.numel()}}, 0);
+  const Value groups = reduce_sum(convert(places >= ends, DType::I32), {1});
+  return gather(scales, as_coordinates(groups), slices_along(0, 2, 1));
+}
+
+Value scaled_grouped_product(Op& op, Value a, Value b, Value scale_a, Value scale_b,
+                             std::optional<Value> ends, const std::optional<Type>& bias,
+                             const std::optional<Type>& scale_result, std::optional<DType> dtype) {
+  const auto is_float8 = [](Value x) { return is_float(x.dtype()) && byte_size(x.dtype()) == 1; };
+  require(is_float8(a) && is_float8(b) && !bias && !scale_result &&
+              dtype.value_or(DType::BF16) == DType::BF16,
+          "expected float8 matrices and a bfloat16 result, with no bias and no scale of its own");
+  // bfloat16 holds every float8 exactly.
+  const Value y = grouped_product(op, Precision::Default, convert(a, DType::BF16),
+                                  convert(b, DType::BF16), ends, DType::F32);
+  const int64_t groups = ends ? ends->numel() : a.size(0);
+  const bool splits_rows = a.rank() < b.rank();
+  const bool splits_columns = a.rank() > b.rank();
+  const Value rows = by_group(scale_a, splits_rows ? 1 : groups, a.size(-2));
+  const Value columns = by_group(scale_b, splits_columns ? 1 : groups, b.size(-1));
+  if (y.numel() == 0 || groups == 0) return convert(y, DType::BF16);
+  if (!ends || y.rank() == 3) {
+    return convert(
+        y * broadcast_in_dim(rows, y.dims(), {0, 1}) * broadcast_in_dim(columns, y.dims(), {0, 2}),
+        DType::BF16);
+  }
+  const Value by_row =
+      transpose(splits_rows ? rows : of_each_place(rows, *ends, y.size(1)), {1, 0});
+  return convert(y * by_row * (splits_rows ? of_each_place(columns, *ends, y.size(0)) : columns),
+                 DType::BF16);
+}
+LOWER("_scaled_grouped_mm", scaled_grouped_product);
 
 }  // namespace
 }  // namespace torch_tpu::ops

@@ -117,6 +117,31 @@ Value matmul_add(Op& op, Precision precision, Value bias, Value a, Value b, Fact
 }
 LOWER("addmm baddbmm addmv", matmul_add);
 
+// The `out_dtype` forms, which leave the sums of 16-bit products in float32.
+Value unrounded(Op& op, Precision precision, Value a, Value b, int64_t batch, DType dtype) {
+  require(a.rank() == batch + 2 && b.rank() == batch + 2, "expected two ", batch + 2, "-D tensors");
+  require(dtype == a.dtype() ||
+              (dtype == DType::F32 && is_float(a.dtype()) && byte_size(a.dtype()) == 2),
+          "out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs");
+  return contract(op, precision, a, b, batch);
+}
+
+template <int64_t batch>
+Value matmul_to(Op& op, Precision precision, Value a, Value b, DType dtype) {
+  return convert(unrounded(op, precision, a, b, batch, dtype), dtype);
+}
+LOWER("mm.dtype", matmul_to<0>);
+LOWER("bmm.dtype", matmul_to<1>);
+
+template <int64_t batch>
+Value matmul_add_to(Op& op, Precision precision, Value bias, Value a, Value b, DType dtype,
+                    Factor beta, Factor alpha) {
+  const Value product = alpha * unrounded(op, precision, a, b, batch, dtype);
+  return convert(with_bias(product, bias, bias.dtype() == dtype ? dtype : a.dtype(), beta), dtype);
+}
+LOWER("addmm.dtype", matmul_add_to<0>);
+LOWER("baddbmm.dtype", matmul_add_to<1>);
+
 // The sum over the batch joins the contraction.
 LOWER("addbmm",
       [](Op& op, Precision precision, Value bias, Value a, Value b, Factor beta, Factor alpha) {

@@ -4,7 +4,6 @@
 #include <numbers>
 
 namespace torch_tpu::ops {
-namespace {
 
 RandomBits threefry(const Random& key, RandomBits x) {
   constexpr std::array kRotations{13, 15, 26, 6, 17, 29, 16, 24};
@@ -21,8 +20,6 @@ RandomBits threefry(const Random& key, RandomBits x) {
   }
   return x;
 }
-
-}  // namespace
 
 // The counter is an element's position, with the last axes in the first word and those that do not
 // fit there in the second.

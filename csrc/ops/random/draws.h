@@ -12,6 +12,8 @@ namespace torch_tpu::ops {
 /// 64 random bits for each element.
 using RandomBits = std::array<Value, 2>;
 
+/// For these counters.
+RandomBits threefry(const Random& key, RandomBits x);
 RandomBits random_words(const Random& key, const Dims& dims);
 /// Another key for each value of the 32-bit scalar `number`.
 Random subkey(const Random& key, Value number);

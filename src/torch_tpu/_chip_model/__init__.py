@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from torch_tpu._chip_model import fusion, hlo, layouts, memory, schedule, work
+from torch_tpu._chip_model import fusion, hlo, kernels, layouts, memory, schedule, work
 from torch_tpu._chip_model.hardware import DESIGNS, LAUNCH_SECONDS, RATES, Rates, Work
 from torch_tpu_autoload.chips import CHIPS
 
@@ -98,14 +98,20 @@ class _Walk:
         return memory.Liveness(region, fusions, donated, self._scratch)
 
     def _control(self, op: hlo.Op, runs: int) -> None:
-        """Every branch is counted, and one trip of a loop whose trips are not known."""
+        """Every branch is counted, and one trip of a loop whose trips are not known.
+
+        Where only some branches have a kernel, the others stand in for it, and are left out.
+        """
+        regions = op.regions
+        if op.opcode == "conditional":
+            regions = [each for each in regions if any(map(kernels.is_pallas, each.ops))] or regions
         trips = hlo.trip_count(op) if op.opcode == "while" else None
         if trips is None:
             self.unpriced[op.opcode] += runs
         self._scratch[op] = max(
             max(self.region(region, runs * (1 if trips is None else trips)).usage())
             - sum(each.bytes for each in region.arguments)
-            for region in op.regions
+            for region in regions
         )
 
 

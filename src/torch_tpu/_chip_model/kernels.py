@@ -29,6 +29,10 @@ def _config(op: Op) -> dict[str, Any]:
     return dict(json.loads(op.fields.text(43) or "{}").get("custom_call_config", {}))
 
 
+def _body(op: Op) -> bytes:
+    return base64.b64decode(_config(op).get("body", ""))
+
+
 def _elements(op: Op) -> bytes:
     """Of a constant of int8. XLA writes one whose elements are equal as a broadcast."""
     if op.opcode == "get-tuple-element" and op.operands[0].opcode == "opt-barrier":
@@ -99,7 +103,7 @@ def _megablox(op: Op, design: Design) -> Work | None:
 
 def _paged(op: Op, design: Design) -> Work | None:
     """The sequences' lengths are data, so every page in the table is taken to be full."""
-    body = base64.b64decode(_config(op).get("body", ""))
+    body = _body(op)
     shapes = [each.array.shape for each in op.operands]
     ranks = [len(each) for each in shapes]
     if b"ragged_paged_attention_kernel" in body and ranks == [1, 2, 1, 1, 1, 3, 4]:
@@ -129,9 +133,16 @@ def _paged(op: Op, design: Design) -> Work | None:
     )
 
 
+def is_pallas(op: Op) -> bool:
+    return op.fields.text(28) == "tpu_custom_call"
+
+
 def pallas(op: Op, design: Design) -> Work | None:
     """Its arithmetic, if it is known. XLA drops a kernel's name, so its signature tells."""
-    return _splash(op, design) or _megablox(op, design) or _paged(op, design)
+    work = _splash(op, design) or _megablox(op, design) or _paged(op, design)
+    if work and b"contract_precision<fp32>" in _body(op):
+        work.issued_flops *= products.PASSES[-1]
+    return work
 
 
 def ragged_dot(op: Op, design: Design) -> list[Work]:

@@ -7,7 +7,7 @@ from torch_tpu._chip_model.hardware import Design, Work
 from torch_tpu._chip_model.hlo import LANES, SUBLANES, Op, round_up
 
 #: bfloat16 passes over float32 operands, by XLA's precision: DEFAULT, HIGH and HIGHEST.
-_PASSES = (1, 3, 6)
+PASSES = (1, 3, 6)
 
 
 class Matmul(NamedTuple):
@@ -49,13 +49,17 @@ def _convolution(op: Op) -> Matmul:
     return Matmul(groups, op.array.size // features, depth, features // groups)
 
 
+def precision(op: Op) -> int:
+    """0 for one pass."""
+    return max(op.fields.message(51).integers(1), default=0)
+
+
 def passes(op: Op, design: Design) -> float:
     kind, bits, *_ = max((each.array for each in op.operands[:2]), key=lambda array: array.bits)
     if bits <= 16:
         return 0.5 if bits <= 8 and kind in design.fast_kinds else 1
     words = bits // (64 if kind == "complex" else 32)
-    precision = max(op.fields.message(51).integers(1), default=0)
-    each = _PASSES[-1] if kind == "int" or words > 1 else _PASSES[precision]
+    each = PASSES[-1] if kind == "int" or words > 1 else PASSES[precision(op)]
     return each * words**2 * (4 if kind == "complex" else 1)
 
 

@@ -43,15 +43,11 @@ def _is_argument(op: Op) -> bool:
     return _is_argument(op.operands[0]) if op.opcode in LAYOUTS else op.opcode == "parameter"
 
 
-def _is_one_pass(product: Op) -> bool:
-    return not any(product.fields.message(51).integers(1))
-
-
 def _is_only_multiplied(op: Op) -> bool:
     return bool(op.users) and all(
         _is_only_multiplied(user)
         if user.opcode in LAYOUTS | {"slice"}
-        else user.opcode in PRODUCTS and _is_one_pass(user)
+        else user.opcode in PRODUCTS and not products.precision(user)
         for user in op.users
     )
 
@@ -180,8 +176,7 @@ def count(fusion: Fusion, design: Design) -> tuple[list[Work], bool]:
         return [_rows(updates, indices, op.fields.message(48).integer(4), 2)], True
     if op.opcode == "ragged-dot":
         return kernels.ragged_dot(op, design), True
-    is_pallas = op.fields.text(28) == "tpu_custom_call"
-    found = kernels.pallas(op, design) if is_pallas else _alone(op, design)
+    found = kernels.pallas(op, design) if kernels.is_pallas(op) else _alone(op, design)
     work = found or Work()
     work.bytes = work.bytes or op.bytes + sum(each.bytes for each in op.operands)
     return [work], found is not None
@@ -198,7 +193,7 @@ def kind(op: Op, work: Work) -> str:
         return work.kind or "collectives"
     if op.opcode == "dot":
         widest = max((each.array for each in op.operands), key=lambda array: array.bits)
-        is_rounded = widest.dtype == "float32" and _is_one_pass(op)
+        is_rounded = widest.dtype == "float32" and not products.precision(op)
         return f"{widest.dtype} products{' in one pass' * is_rounded}"
     name = _KINDS.get(op.opcode, "elementwise work and reductions")
     return f"float32 {name}" if multiplies_float32(op) else name

@@ -1,48 +1,25 @@
 """What a compiled graph calls."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule, Node
 
 from torch_tpu import _C
 from torch_tpu._compile import interpreter
+from torch_tpu._interop.replays import Replayed
 
 
-class Partition:
-    """Ops on one device. They are recorded once for each signature, and then replayed as one."""
-
+class Partition(Replayed):
     def __init__(self, module: GraphModule, device: int, taped: bool) -> None:
-        self.__name__ = "partition"
-        self._module, self._device = module, device
-        self._whole_storages = interpreter.reaches_into_storages(module)
-        self._replays = _C.Replays(device, self._whole_storages, taped)
-        self._needs_values = False
+        self.__name__, self._module = "partition", module
+        run = functools.partial(interpreter.run, module, purpose="compiled")
+        whole_storages = interpreter.reaches_into_storages(module)
+        super().__init__("torch.compile", run, device, taped, whole_storages)
 
-    def __call__(self, *arguments: Any) -> Sequence[Any]:
-        if not self._needs_values:
-            results = self._replays.run(arguments)
-            if results is not None:
-                return results
-            self._capture(arguments)
-            return self(*arguments)
+    def _op_by_op(self, arguments: Sequence[Any]) -> Sequence[Any]:
         return self._module.forward(*arguments)
-
-    def _capture(self, arguments: Sequence[Any]) -> None:
-        inputs = self._replays.inputs(arguments)
-        capture = _C.Capture(self._device, "torch.compile", inputs, self._whole_storages)
-        try:
-            with capture, torch.no_grad():
-                given = interpreter.with_tensors(arguments, capture.placeholders())
-                results = interpreter.run(self._module, given, "compiled")
-                captured = capture.finish([x for x in results if isinstance(x, torch.Tensor)])
-        except RuntimeError:
-            if not capture.needed_values:
-                raise
-            self._needs_values = True
-        else:
-            self._replays.add(arguments, captured, results)
 
 
 class CheckedCall:

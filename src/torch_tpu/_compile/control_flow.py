@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from torch_tpu import _C
 from torch_tpu._compile import interpreter
+from torch_tpu._interop.replays import with_tensors
 
 Tensors = list[torch.Tensor]
 
@@ -46,7 +47,7 @@ def _capture(
     inputs = _tensors(operands)
     device = next((x.device.index for x in inputs if x.is_tpu), _C.current_device())  # type: ignore[attr-defined]
     with _C.Capture(device, "a body", inputs, False) as capture:
-        given = interpreter.with_tensors(operands, capture.placeholders())
+        given = with_tensors(operands, capture.placeholders())
         is_graph = isinstance(body, GraphModule)
         results = tree_leaves(
             interpreter.run(body, given, "compiled") if is_graph else body(*given)
@@ -63,7 +64,7 @@ def _cond(flag: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> An
     first, results = _capture(if_true, operands, lambda tensors: tensors)
     second, _ = _capture(if_false, operands, lambda _: _tensors(results))
     chosen = _C.CapturedGraph.branch(flag.reshape(()).bool(), first, second, _tensors(operands))
-    return tuple(interpreter.with_tensors(results, chosen))
+    return tuple(with_tensors(results, chosen))
 
 
 @while_loop_op.py_impl(torch._C.DispatchKey.PrivateUse1)

@@ -3,18 +3,13 @@
 import contextlib
 import operator
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from torch_tpu import _C
-
-
-def with_tensors(arguments: Iterable[Any], tensors: Iterable[torch.Tensor]) -> list[Any]:
-    others = iter(tensors)
-    return [next(others) if isinstance(x, torch.Tensor) else x for x in arguments]
 
 
 def reaches_into_storages(module: GraphModule) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from torch_tpu._attention import flex
 from torch_tpu._compile import control_flow, random_state
 from torch_tpu._compile.calls import CheckedCall, Partition
 
@@ -123,6 +124,8 @@ def partitioned(module: GraphModule, taped: bool) -> GraphModule:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             if node.target in random_state.REPLACEMENTS and not _is_on_host(node):
                 copies[node].target = random_state.REPLACEMENTS[node.target]
+            elif node.target in flex.OPS and not _is_on_host(node):
+                copies[node].target = flex.Compiled(node.target, taped)
             elif isinstance(node.target, torch._ops.OperatorBase) and not _is_on_host(node):
                 copies[node].target = CheckedCall(node)
     return GraphModule(module, graph)

@@ -28,7 +28,7 @@ _known: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
 _in_graphs: dict[str, Module] = {}
 
 
-def _functions(text: str, prefix: str) -> str:
+def renamed_functions(text: str, prefix: str) -> str:
     """What the module holds, under names that no other module has."""
     body = text[text.index("func.func") : text.rindex("}")]
     names = {name.strip('"') for name in re.findall(rf"func\.func (?:\w+ )?@({_NAME})", body)}
@@ -53,7 +53,7 @@ def register(
     """`call` runs its function `main`. It is freed with its last owner, unless it was traced."""
     key = "m" + hashlib.sha256(f"{name}\n{text}\n{with_mosaic}".encode()).hexdigest()[:24]
     if (module := _known.get(key)) is None:
-        texts = [each and _functions(each, key) for each in (text, with_mosaic)]
+        texts = [each and renamed_functions(each, key) for each in (text, with_mosaic)]
         run = _C.Module(name, f"{key}_main", texts[0], texts[1], mosaic_error, operands, results)
         module = _known[key] = Module(key, run, results)
     return module

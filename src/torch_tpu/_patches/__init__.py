@@ -88,6 +88,17 @@ SINCE_TORCH_2_13 = Patch(
     {"torch.nn:LinearCrossEntropyOptions._adjust": defaults.choose_as_for_the_cpu},
     needs=("torch.utils._pytree:tree_map_only",),
 )
+FLEX_ATTENTION = Patch(
+    "flex_attention",
+    "It refuses every device but those of a fixed list.",
+    {"torch.nn.attention.flex_attention:_validate_device": defaults.accept_for_flex_attention},
+    needs=("torch_tpu._attention.flex",),  # which registers the device's kernels
+)
+TRANSFORMERS_FLEX = Patch(
+    'attn_implementation="flex_attention" in transformers',
+    "It takes FlexAttention to be missing wherever the accelerator is named tpu.",
+    {"transformers.utils:is_torch_flex_attn_available": defaults.know_of_flex_attention},
+)
 ACCELERATE = Patch(
     "The check that Accelerate's ranks train one model",
     "It knows no distributed backend for this device, and then takes every rank to be alone.",
@@ -102,12 +113,18 @@ LIGHTNING = Patch(
 )
 
 
+def _apply_with(module: str, name: str, patch: Patch) -> None:
+    """Once the module has been imported, which `name` shows."""
+    if hasattr(sys.modules.get(module), name):
+        apply(patch)
+    else:
+        imports.after_import(module, lambda _: apply(patch))
+
+
 def install() -> None:
     for patch in TORCH + [SINCE_TORCH_2_13] * (torch.__version__ >= "2.13"):
         apply(patch)
-    if os.environ.get("WORLD_SIZE", "1") == "1" or "LOCAL_RANK" not in os.environ:
-        return
-    if hasattr(sys.modules.get("accelerate.state"), "PartialState"):
-        apply(ACCELERATE)
-    else:
-        imports.after_import("accelerate.state", lambda _: apply(ACCELERATE))
+    _apply_with("torch.nn.attention.flex_attention", "flex_attention", FLEX_ATTENTION)
+    _apply_with("transformers.utils", "is_torch_available", TRANSFORMERS_FLEX)
+    if os.environ.get("WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ:
+        _apply_with("accelerate.state", "PartialState", ACCELERATE)

@@ -44,6 +44,18 @@ def compile_with_our_backend(compile_with_inductor: Function) -> Function:
     return compile_with_either
 
 
+def accept_for_flex_attention(validate: Function) -> Function:
+    def validate_others(query: torch.Tensor, *others: torch.Tensor) -> None:
+        if query.device.type != "tpu":
+            validate(query, *others)
+
+    return validate_others
+
+
+def know_of_flex_attention(_is_available: Function) -> Function:
+    return lambda: True
+
+
 def default_to_a_backend_that_exists(register: Function) -> Function:
     def register_and_choose(group: Any, device: torch.device, kind: Any, *backend: Any) -> None:
         register(group, device, kind, *backend)

@@ -90,6 +90,7 @@ def _start(settings: config.Settings, job: Job | None) -> None:
     native.dump_dir = settings.dump_dir
     if settings.dump_hlo:
         _dump_hlo(native)
+    _C.set_kernel_mode(getattr(_C.KernelMode, settings.kernels))
     _C.forbid_fallback(settings.forbid_fallback)
     with contextlib.ExitStack() as loading:
         if settings.target:

@@ -73,6 +73,7 @@ class Explanation(Report):
         self._reads: dict[str, Finding] = {}
         self._last_by_hash: dict[int, list[_C.Op]] = {}
         self._compiled_at: dict[str, list[list[_C.Op]]] = {}
+        self._kernels: Counter[tuple[str, str, str]] = Counter()
         self._counts: Counter[str] = Counter()
         self._time: dict[str, float] = {}
         self._passes: Counter[object] = Counter()
@@ -103,6 +104,9 @@ class Explanation(Report):
             if ops := event.ops:
                 self._last_by_hash.setdefault(event.shapeless_hash, ops)
                 self._check_tiles(ops)
+            for choice, calls in event.kernels:
+                key = choice.op, choice.kind, choice.obstacle
+                self._kernels[key] = max(self._kernels[key], calls)
         elif event.kind == "fallback":
             what = f"{event.name} runs on the CPU"
             self._note(Finding("fallback", site.place, what, _REMEDIES["fallback"]), seconds, what)
@@ -161,18 +165,23 @@ class Explanation(Report):
             {"kind": kind, "times": self._counts[kind], "seconds": seconds}
             for kind, seconds in sorted(self._time.items(), key=lambda entry: -entry[1])
         ]
+        kernels = [
+            {"op": op, "calls": calls, "kernel": kind, "used": f"no: {why}" if why else "yes"}
+            for (op, kind, why), calls in self._kernels.items()
+        ]
         return {
             "findings": Table(
                 "Problems, by time lost", list(map(asdict, self.findings)), "seconds"
             ),
             "time": Table("Where the host waited", spent, "seconds"),
             "syncs": Table("Every host sync", syncs, "seconds"),
+            "kernels": Table("Kernels, by their calls in one program", kernels, "calls"),
         }
 
 
 @contextlib.contextmanager
 def explain() -> Iterator[Explanation]:
-    """Watches a block for recompiles, host syncs and fallbacks. Print or `save` what it gives."""
+    """Watches a block for recompiles, host syncs, fallbacks and kernels. Print or `save` it."""
     found, start = Explanation(), time.perf_counter()
 
     def count_pass(model: torch.nn.Module) -> None:

@@ -13,6 +13,7 @@ from torch_tpu._tools.doctor import (
     accuracy,
     forms,
     installation,
+    kernels,
     memory,
     models,
     processes,
@@ -64,6 +65,7 @@ FULL = QUICK | {
     "warm start": Check(processes.warm_start, _ATTACH),
     "workers and signals": Check(processes.workers_and_signals, _ATTACH),
     "collectives": Check(processes.collectives, _ATTACH),
+    "kernels": Check(kernels.times, _ATTACH),
     "times": Check(timing.times, _ATTACH),
 }
 

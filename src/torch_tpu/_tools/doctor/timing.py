@@ -50,6 +50,13 @@ def _seconds(step: Step, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def median_seconds(step: Step) -> float:
+    tpu.synchronize()
+    _seconds(step, 1)  # it compiles
+    calls = max(round(_SECONDS / _seconds(step, 1)), 1)
+    return statistics.median(_seconds(step, calls) for _ in range(_ROUNDS))
+
+
 def _estimated(step: Step) -> str:
     chip = next(iter(list_chips()), config.read().target)
     if chip not in CHIPS:
@@ -69,9 +76,6 @@ def times() -> str:
         "an MLP's training step": _training,
     }.items():
         step = make()
-        tpu.synchronize()
-        _seconds(step, 1)  # it compiles
-        calls = max(round(_SECONDS / _seconds(step, 1)), 1)
-        median = statistics.median(_seconds(step, calls) for _ in range(_ROUNDS))
+        median = median_seconds(step)
         lines.append(f"{name:<32}{median * 1e3:>10.3f} ms measured; {_estimated(step)}")
     return "\n".join([f"on {tpu.get_device_name()} ({plugin_version()})", *lines])

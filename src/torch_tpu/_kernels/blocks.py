@@ -1,0 +1,121 @@
+"""The blocks in which a kernel works.
+
+They follow the best that Tokamax found on real chips, which benchmarks/calibration/timings.csv
+lists. After those come smaller ones, for a chip whose compiler finds them too large.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch_tpu._runtime import config
+from torch_tpu_autoload.chips import CHIPS
+
+Request = dict[str, Any]
+_LANES = 128
+#: With more blocks of keys, the fused gradient's copy of the queries for each takes too much room.
+_MOST_FUSED_BLOCKS = 8
+
+
+class Tuning(NamedTuple):
+    #: The side of a block of scores, and the keys within it that are computed at once.
+    block: int
+    computed: int
+    #: The side under a causal mask, of which smaller blocks skip more, for up to so many tokens.
+    causal_block: int
+    causal_tokens: int
+    #: The rows in a tile of a grouped product, and the size of a slab of weights that stays loaded.
+    rows: int
+    slab_bytes: int
+
+
+#: No attention timing of a v5e is published, and none at all of a v4.
+TUNINGS = {
+    "v4": Tuning(1024, 512, 1024, 0, 256, 6 << 20),
+    "v5e": Tuning(1024, 512, 1024, 0, 256, 6 << 20),
+    "v5p": Tuning(2048, 256, 1024, 8192, 512, 6 << 20),
+    "v6e": Tuning(2048, 512, 1024, 4096, 512, 8 << 20),
+    "v7": Tuning(2048, 512, 1024, 4096, 512, 8 << 20),
+}
+#: Whose blocks the interpreter has on a plugin that is no known TPU.
+INTERPRETED_CHIP = "v6e"
+#: What `doctor` is trying. It comes before the table and the file.
+on_trial: dict[str, int] = {}
+
+
+def tuned_file(chip: str) -> Path | None:
+    """Where `doctor --full --tune` keeps the members of a chip's tuning that it has measured."""
+    folder = config.read().cache_dir
+    return Path(folder, f"kernel_blocks_{chip}.json") if folder else None
+
+
+def tuning_for(chip: str) -> Tuning:
+    tuning, file = TUNINGS.get(chip, TUNINGS["v5e"]), tuned_file(chip)
+    if file is not None and file.exists():
+        try:
+            tuning = tuning._replace(**json.loads(file.read_bytes()))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{file} is not a tuning, and can be deleted: {error}") from None
+        if not all(type(each) is int and each >= 0 and each % _LANES == 0 for each in tuning):
+            raise ValueError(f"{file} must hold multiples of {_LANES}, or can be deleted")
+    return tuning._replace(**on_trial)
+
+
+def _even_block(length: int, most: int) -> int:
+    """The fewest blocks of whole lanes, up to `most` each, with the least padding."""
+    count = -(-length // max(most, _LANES))
+    return -(-length // (count * _LANES)) * _LANES
+
+
+def _attention(request: Request, tuning: Tuning) -> Iterator[Request]:
+    (dtype, (_, _, queries, _)), (_, (_, _, keys, _)) = request["operands"][:2]
+    before, after = request["before"], request["after"]
+    is_short_and_causal = after is not None and keys <= tuning.causal_tokens
+    most = tuning.causal_block if is_short_and_causal else tuning.block
+    is_window = before is not None and after is not None and 2 * (before + after) < keys
+    if is_window:
+        most = min(most, 512 if before + after <= 2048 else 1024)
+    if dtype == "f32":
+        most = min(most, 1024 if request["precision"] == "default" else 512)
+    for side in (most, min(most, 512), min(most, 256)):
+        rows, columns = _even_block(queries, side), _even_block(keys, side)
+        computed = math.gcd(columns, tuning.computed)
+        if computed == _LANES and columns <= 1024:
+            computed = columns
+        fused = not is_window and keys <= _MOST_FUSED_BLOCKS * columns
+        yield {"blocks": [rows, columns, computed], "fused": fused}
+
+
+def _grouped_product(request: Request, tuning: Tuning) -> Iterator[Request]:
+    (dtype, (rows, depth)), _, (_, (groups,)) = request["operands"]
+    columns = request["results"][0][1][-1]
+    size = 4 if dtype == "f32" else 2
+
+    def tiles(*sides: int) -> Request:
+        # Each group's last tile is shared with the next, and so computed twice.
+        most_rows = 2 ** math.ceil(math.log2(max(rows / groups / 2, _LANES)))
+        across = (
+            n if n <= side else _even_block(n, side)
+            for n, side in zip((depth, columns), sides[1:], strict=True)
+        )
+        return {"blocks": [min(sides[0], most_rows), *across]}
+
+    slab = tuning.slab_bytes // (depth * size) // _LANES * _LANES
+    if request["function"] == "by_shared_axis":
+        yield tiles(512, 2048 // size, 1024)
+    elif slab >= min(columns, 512):
+        # With all of its depth in one tile, a slab of weights is read once for its whole group.
+        yield tiles(tuning.rows, depth, min(slab, 2048))
+    else:
+        yield tiles(1024, 1024 // size, 1024)
+    yield tiles(512, 512, 512)
+    yield tiles(_LANES, _LANES, _LANES)
+
+
+def choices(request: Request) -> Iterator[Request]:
+    """The members to add to the request, the fastest first."""
+    of_kind = _attention if request["function"].startswith("attention") else _grouped_product
+    named = (chip for chip, facts in CHIPS.items() if request["chip"] in facts.libtpu_names)
+    return of_kind(request, tuning_for(next(named, INTERPRETED_CHIP)))

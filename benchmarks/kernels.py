@@ -7,7 +7,9 @@ loss        a step over 128,000 words, blocked and with its logits kept, on this
 """
 
 import argparse
+import multiprocessing
 import os
+import resource
 import statistics
 import time
 import warnings
@@ -59,9 +61,8 @@ def published() -> None:
             ratios[timing.op, timing.chip].append(seconds / timing.seconds)
             ratios[timing.op, "all"].append(seconds / timing.seconds)
     for (op, chip), found in sorted(ratios.items()):
-        print(
-            f"{op}, {chip}: median {statistics.median(found):.2f}, worst {max(found):.2f} ({len(found)})"
-        )
+        median = statistics.median(found)
+        print(f"{op}, {chip}: median {median:.2f}, worst {max(found):.2f} ({len(found)})")
 
 
 class _Layer(nn.Module):
@@ -136,7 +137,7 @@ def layers() -> None:
         share = flops / estimate.seconds / CHIPS["v6e"].bfloat16_flops
         holds = any(f"{_TOKENS}x{_TOKENS}" in each.stablehlo for each in estimate.programs)
         print(
-            f"{name}: {estimate.seconds * 1e3:.1f} ms, {share:.1%} of peak, tokens x tokens: {holds}"
+            f"{name}: {estimate.seconds * 1e3:.1f} ms, {share:.1%} of peak", f"(quadratic: {holds})"
         )
 
 
@@ -175,35 +176,44 @@ def windows() -> None:
     for trains in (False, True):
         name = "with its gradient" if trains else "forward"
         steps = _attention_steps(16, torch.bfloat16, trains)
-        for chip in ("v5p", "v6e", "v7"):
+        for chip in ("v5e", "v5p", "v6e", "v7"):
             causal, window = (torch_tpu.estimate(each, chip).seconds for each in steps.values())
             print(
                 f"{name}, projected for {chip}: the window takes {window / causal:.2f} of the time"
             )
         causal, window = _seconds(_attention_steps(1, torch.float32, trains), 3).values()
-        print(
-            f"{name}, on this CPU: {window:.2f} s against {causal:.2f}, {causal / window:.1f} times as fast"
-        )
+        print(f"{name}, on this CPU: {window:.2f} s against {causal:.2f}")
 
 
-def loss() -> None:
+def _loss_step(keeps_logits: bool) -> Step:
     words, width, tokens = 128_000, 256, 4096
     model = nn.Sequential(nn.Embedding(words, width), nn.Linear(width, words, bias=False)).to("tpu")
     labels = torch.randint(words, (tokens,)).to("tpu")
     kept: list[Tensor] = []
 
-    def loss_of(keeps: bool) -> Tensor:
+    def loss_of() -> Tensor:
+        kept.clear()
         logits = model(labels)
-        kept[:] = [logits.detach()] * keeps
+        kept.extend([logits.detach()] * keeps_logits)
         return F.cross_entropy(logits, labels)
 
-    parameters = list(model.parameters())
-    steps = {"blocked": _training(parameters, lambda: loss_of(False))}
-    steps["kept"] = _training(parameters, lambda: loss_of(True))
-    for name, step in steps.items():
-        torch_tpu.tpu.reset_peak_memory_stats()
-        seconds = _seconds({name: step}, 2)[name]
-        print(f"{name}: {seconds:.2f} s, {torch_tpu.tpu.max_memory_allocated() / 2**30:.2f} GiB")
+    return _training(list(model.parameters()), loss_of)
+
+
+def _peak_gib(keeps_logits: bool) -> float:
+    """Of this whole process."""
+    step = _loss_step(keeps_logits)
+    step()
+    torch_tpu.tpu.synchronize()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def loss() -> None:
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as fresh:
+        peaks = fresh.map(_peak_gib, [False, True], chunksize=1)
+    seconds = _seconds({"blocked": _loss_step(False), "kept": _loss_step(True)}, 3)
+    for (name, each), peak in zip(seconds.items(), peaks, strict=True):
+        print(f"{name}: {each:.2f} s, {peak:.2f} GiB")
 
 
 def main() -> None:

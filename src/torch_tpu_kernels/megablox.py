@@ -18,6 +18,17 @@ def _sizes(ends: Array, rows: int) -> Array:
     return jnp.diff(lax.cummax(jnp.clip(ends, 0, rows)), prepend=0)
 
 
+def _zeroed_from(first: Array, x: Array, tile: int) -> Array:
+    """The kernel leaves the rows of no group unwritten. Mostly there are none, and so no trips."""
+
+    def zero_one(index: Array, x: Array) -> Array:
+        kept = index * tile + jnp.arange(tile)[:, None] < first
+        rows = jnp.where(kept, lax.dynamic_slice_in_dim(x, index * tile, tile), 0)
+        return lax.dynamic_update_slice_in_dim(x, rows, index * tile, 0)
+
+    return lax.fori_loop(first // tile, len(x) // tile, zero_one, x)
+
+
 def by_rows(
     request: Request, x: Array, weights: Array, ends: Array, transposed: bool = False
 ) -> Array:
@@ -31,8 +42,7 @@ def by_rows(
         transpose_rhs=transposed,
         interpret=request["interpret"],
     )
-    # It does not write the rows that belong to no group.
-    return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), product[: len(x)], 0)
+    return _zeroed_from(sizes.sum(), product, request["blocks"][0])[: len(x)]
 
 
 def by_shared_axis(request: Request, left: Array, right: Array, ends: Array) -> Array:

@@ -100,19 +100,21 @@ def test_blocks_that_a_chip_refuses_give_way_to_smaller_ones():
         text = re.sub(
             r'(%(\w+)\S* = "stablehlo.)case"\((%\w+)\)',
             r"%zero\2 = stablehlo.constant dense<0> : tensor<i32>\n"
-            r"%first\2 = stablehlo.compare EQ, \3, %zero\2 : (tensor<i32>, tensor<i32>) -> tensor<i1>"
+            r"%first\2 = stablehlo.compare EQ, \3, %zero\2"
+            r" : (tensor<i32>, tensor<i32>) -> tensor<i1>"
             r'\n\1if"(%first\2)',
             trace(request),
         )
         return text.replace("}) : (tensor<i32>) ->", "}) : (tensor<i1>) ->")
 
     tracer.module_for = as_if"""
-        + ATTEND.format(tokens=642),
+        + ATTEND.format(tokens=602),
         TORCH_TPU_KERNELS="interpret",
         STRICT_PLUGIN_FAIL="compile:640x640x",
     )
-    *_, refused, taken, outcome = map(json.loads, found.stdout.splitlines())
-    assert (refused[0], taken[0], outcome["used"]) == (640, 384, "yes")
+    *asked, outcome = map(json.loads, found.stdout.splitlines())
+    assert asked[asked.index([640, 640, 640]) + 1] == [384, 384, 384]
+    assert outcome["used"] == "yes"
 
 
 def training(function, *shapes, dtype=torch.bfloat16):

@@ -26,18 +26,20 @@ class Tuning(NamedTuple):
     #: The side under a causal mask, of which smaller blocks skip more, for up to so many tokens.
     causal_block: int
     causal_tokens: int
-    #: The rows in a tile of a grouped product, and the size of a slab of weights that stays loaded.
+    #: The fewest rows in a grouped product's tile, and the size of weights that may stay loaded.
     rows: int
     slab_bytes: int
+    #: The side under a narrow window. None is published, so this is the best by the chip model.
+    window_block: int = 512
 
 
 #: No attention timing of a v5e is published, and none at all of a v4.
 TUNINGS = {
-    "v4": Tuning(1024, 512, 1024, 0, 256, 6 << 20),
-    "v5e": Tuning(1024, 512, 1024, 0, 256, 6 << 20),
-    "v5p": Tuning(2048, 256, 1024, 8192, 512, 6 << 20),
-    "v6e": Tuning(2048, 512, 1024, 4096, 512, 8 << 20),
-    "v7": Tuning(2048, 512, 1024, 4096, 512, 8 << 20),
+    "v4": Tuning(1024, 512, 1024, 0, 128, 6 << 20),
+    "v5e": Tuning(1024, 512, 1024, 0, 128, 6 << 20),
+    "v5p": Tuning(2048, 256, 1024, 8192, 128, 6 << 20),
+    "v6e": Tuning(2048, 512, 1024, 4096, 256, 8 << 20),
+    "v7": Tuning(2048, 512, 1024, 4096, 256, 8 << 20, 1024),
 }
 #: Whose blocks the interpreter has on a plugin that is no known TPU.
 INTERPRETED_CHIP = "v6e"
@@ -76,7 +78,7 @@ def _attention(request: Request, tuning: Tuning) -> Iterator[Request]:
     most = tuning.causal_block if is_short_and_causal else tuning.block
     is_window = before is not None and after is not None and 2 * (before + after) < keys
     if is_window:
-        most = min(most, 512 if before + after <= 2048 else 1024)
+        most = min(most, tuning.window_block if before + after <= 2048 else 1024)
     if dtype == "f32":
         most = min(most, 1024 if request["precision"] == "default" else 512)
     for side in (most, min(most, 512), min(most, 256)):
@@ -93,24 +95,24 @@ def _grouped_product(request: Request, tuning: Tuning) -> Iterator[Request]:
     columns = request["results"][0][1][-1]
     size = 4 if dtype == "f32" else 2
 
-    def tiles(*sides: int) -> Request:
-        # Each group's last tile is shared with the next, and so computed twice.
-        most_rows = 2 ** math.ceil(math.log2(max(rows / groups / 2, _LANES)))
-        across = (
-            n if n <= side else _even_block(n, side)
-            for n, side in zip((depth, columns), sides[1:], strict=True)
-        )
-        return {"blocks": [min(sides[0], most_rows), *across]}
+    def tiles(tile_rows: int, *sides: int) -> Request:
+        pairs = zip((depth, columns), sides, strict=True)
+        across = (length if length <= side else _even_block(length, side) for length, side in pairs)
+        return {"blocks": [tile_rows, *across]}
+
+    def share_of_a_group(parts: int, least: int) -> int:
+        """Each group's last tile is shared with the next, and so computed twice."""
+        return max(1 << (rows // (groups * parts)).bit_length() >> 1, least)
 
     slab = tuning.slab_bytes // (depth * size) // _LANES * _LANES
     if request["function"] == "by_shared_axis":
-        yield tiles(512, 2048 // size, 1024)
+        yield tiles(min(512, share_of_a_group(2, _LANES)), 2048 // size, 1024)
     elif slab >= min(columns, 512):
         # With all of its depth in one tile, a slab of weights is read once for its whole group.
-        yield tiles(tuning.rows, depth, min(slab, 2048))
+        yield tiles(min(512, share_of_a_group(8, tuning.rows)), depth, min(slab, 2048))
     else:
-        yield tiles(1024, 1024 // size, 1024)
-    yield tiles(512, 512, 512)
+        yield tiles(min(1024, share_of_a_group(2, _LANES)), 1024 // size, 1024)
+    yield tiles(min(512, share_of_a_group(2, _LANES)), 512, 512)
     yield tiles(_LANES, _LANES, _LANES)
 
 

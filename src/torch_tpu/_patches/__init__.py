@@ -97,7 +97,10 @@ FLEX_ATTENTION = Patch(
 TRANSFORMERS_FLEX = Patch(
     'attn_implementation="flex_attention" in transformers',
     "It takes FlexAttention to be missing wherever the accelerator is named tpu.",
-    {"transformers.utils:is_torch_flex_attn_available": defaults.know_of_flex_attention},
+    {
+        f"transformers.{module}:is_torch_flex_attn_available": defaults.know_of_flex_attention
+        for module in ("utils", "utils.import_utils")
+    },
 )
 ACCELERATE = Patch(
     "The check that Accelerate's ranks train one model",

@@ -30,7 +30,7 @@ def _attention(causal: bool) -> Step:
 
 
 def _experts() -> Step:
-    rows, width = (1024, 128) if _is_interpreted() else (16384, 2048)
+    rows, width = (1024, 128) if _is_interpreted() else (4096, 4096)
     ends = (torch.tensor([0.1, 0.3, 0.65, 1]) * rows).to("tpu", torch.int32)
     return _step(lambda x, w: torch._grouped_mm(x, w, ends), (rows, width), (4, width, width))
 

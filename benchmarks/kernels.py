@@ -156,7 +156,9 @@ def _seconds(steps: dict[str, Step], rounds: int) -> dict[str, float]:
 def _attention_steps(heads: int, dtype: torch.dtype, trains: bool) -> dict[str, Step]:
     tokens = 16384
     shape = (1, heads, tokens, _HEAD_WIDTH)
-    inputs = [torch.randn(shape).to("tpu", dtype).requires_grad_(trains) for _ in range(3)]
+    q, k, v = inputs = [
+        torch.randn(shape).to("tpu", dtype).requires_grad_(trains) for _ in range(3)
+    ]
     mask = create_block_mask(
         lambda b, h, q, k: (k <= q) & (q - k < 1024), 1, 1, tokens, tokens, "tpu"
     )
@@ -166,8 +168,8 @@ def _attention_steps(heads: int, dtype: torch.dtype, trains: bool) -> dict[str, 
         return torch.autograd.grad(output, inputs, inputs[0].detach()) if trains else output
 
     return {
-        "causal": lambda: finished(F.scaled_dot_product_attention(*inputs, is_causal=True)),
-        "window": lambda: finished(flex_attention(*inputs, block_mask=mask)),
+        "causal": lambda: finished(F.scaled_dot_product_attention(q, k, v, is_causal=True)),
+        "window": lambda: finished(flex_attention(q, k, v, block_mask=mask)),
     }
 
 

@@ -9,7 +9,7 @@ namespace {
 
 class DryRun final : public Executor {
  public:
-  explicit DryRun(const ops::Target& target) : target_(target), snapshot_(Snapshot::take()) {}
+  explicit DryRun(ops::Target target) : target_(std::move(target)), snapshot_(Snapshot::take()) {}
 
   const ops::Target& target() const override { return target_; }
   Purpose purpose() const override { return Purpose::Price; }

@@ -142,14 +142,14 @@ Values Logits::step(const Term& start, int64_t size, const Values& state) {
   Values next;
   for (const Exit& exit : exits_) {
     const Instruction& instruction = *exit.instruction;
-    builder_.set_location(std::string(builder_.location_of(instruction)));
-    if (exit.rows) {
+    builder_.set_location(builder_.location_of(instruction));
+    if (const std::optional<Span> rows = exit.rows) {
       const bool is_shared = reach(instruction.results[0]) == Reach::Row;
       for (size_t i = 0; i < instruction.results.size(); ++i) {
-        const Value part = is_shared ? slicer.part(instruction.results[i], *exit.rows)
-                                     : slicer.parts(instruction, *exit.rows).at(i);
+        const Value part = is_shared ? slicer.part(instruction.results[i], *rows)
+                                     : slicer.parts(instruction, *rows).at(i);
         next.push_back(
-            dynamic_update_slice_in_dim(state[next.size()], part, exit.rows->end - 1, offset));
+            dynamic_update_slice_in_dim(state[next.size()], part, rows->end - 1, offset));
       }
       continue;
     }
@@ -164,14 +164,14 @@ Values Logits::step(const Term& start, int64_t size, const Values& state) {
 }
 
 std::map<uint32_t, Value> Logits::in_blocks(int64_t size) {
-  builder_.set_location(std::string(builder_.location_of(*builder_.maker(product_))));
+  builder_.set_location(builder_.location_of(*builder_.maker(product_)));
   Values wholes;
   Values state;
   for (const Exit& exit : exits_) {
     for (Value result : exit.instruction->results) {
       Type type = result.type();
-      for (int64_t axis : exit.rows ? exit.rows->axes() : Dims{})
-        type.dims[axis] = axis == exit.rows->end - 1 ? rows_ : 1;
+      const Dims axes = exit.rows.value_or(Span{}).axes();
+      for (int64_t axis : axes) type.dims[axis] = axis == axes.back() ? rows_ : 1;
       wholes.push_back(result);
       state.push_back(full(builder_, type, 0));
     }

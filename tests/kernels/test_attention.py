@@ -269,6 +269,42 @@ def test_any_number_of_axes(choices, query, key, mask, grouped, compiled):
     assert choices()  # it has reached the fused op
 
 
+@pytest.mark.parametrize("case", ["3-D", "causal groups", "a learnable bias", "blind"])
+def test_a_second_derivative(case):
+    def program(device):
+        inputs = operands(
+            device, 5, 6, heads=(4, 2 if case == "causal groups" else 4), widths=(8, 4)
+        )
+        inputs += [torch.randn(4, 1, 6).to(device).requires_grad_()] * (case == "a learnable bias")
+        options = {
+            "causal groups": {"is_causal": True, "enable_gqa": True},
+            "blind": {"attn_mask": torch.ones(5, 6, dtype=torch.bool).tril(-2).to(device)},
+        }.get(case, {})
+        with sdpa_kernel(SDPBackend.MATH if device == "cpu" else SDPBackend.OVERRIDEABLE):
+            output = sdpa(*(x[0] if case == "3-D" else x for x in inputs), **options)
+        first = torch.autograd.grad(output.square().sum(), inputs, create_graph=True)
+        return first, torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
+
+    assert_like_cpu(program, atol=1e-3, rtol=1e-4)
+
+
+def test_a_gradient_that_is_taped_drops_the_same_weights():
+    inputs = operands(DEVICE, 5, 6, batch=2, heads=(4, 2))
+    loss = sdpa(*inputs, dropout_p=0.5, enable_gqa=True).square().sum()
+    taped = torch.autograd.grad(loss, inputs, create_graph=True)
+    assert_matches(taped, torch.autograd.grad(loss, inputs), **CLOSE)
+
+
+def test_a_batch_of_gradients():
+    def program(device):
+        inputs = operands(device, 5, 6, widths=(8, 4))
+        output = sdpa(*(x[0] for x in inputs))
+        outer = torch.randn(3, *output.shape).to(device)
+        return torch.autograd.grad(output, inputs, outer, is_grads_batched=True)
+
+    assert_like_cpu(program, **CLOSE)
+
+
 def holds_all_scores(step, tokens=4096):
     return re.search(rf"\b(\d+x)+{tokens}x{tokens}xf32|<{tokens}x{tokens}x", program_text(step))
 

@@ -14,6 +14,8 @@ from torch.nn.attention.flex_attention import (
     flex_attention,
 )
 
+import torch_tpu
+
 CLOSE = {"atol": 5e-5, "rtol": 1e-4}
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
@@ -157,6 +159,16 @@ def test_a_block_mask_is_read_once():
     for _ in range(3):
         compiled(*inputs, block_mask=mask).sum().backward()
     assert count("host_syncs") == 1
+
+
+def test_export():
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return flex_attention(x, x, x, soft_cap)
+
+    x = torch.randn(1, 2, 20, 8)
+    program = torch_tpu.export(Attend(), (x.to(DEVICE),))
+    assert_matches(program(x.to(DEVICE)), written_out(x, x, x, soft_cap)[0], **CLOSE)
 
 
 def test_autocast():

@@ -110,10 +110,10 @@ def test_blocks_that_a_chip_refuses_give_way_to_smaller_ones():
     tracer.module_for = as_if"""
         + ATTEND.format(tokens=602),
         TORCH_TPU_KERNELS="interpret",
-        STRICT_PLUGIN_FAIL="compile:640x640x",
+        STRICT_PLUGIN_FAIL="compile:384x384x",
     )
     *asked, outcome = map(json.loads, found.stdout.splitlines())
-    assert asked[asked.index([640, 640, 640]) + 1] == [384, 384, 384]
+    assert asked[asked.index([384, 384, 384]) + 1] == [256, 256, 256]
     assert outcome["used"] == "yes"
 
 

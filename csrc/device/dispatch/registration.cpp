@@ -105,6 +105,7 @@ void register_kernels() {
   torch::Library& autograd =
       library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1);
   register_attention_kernels(aten, autograd, own);
+  register_attention_gradient(autograd);
   register_autocast();
   register_copy_kernels(aten);
   register_counting_kernels(aten, own);

@@ -19,6 +19,7 @@ torch::Library& library(torch::Library::Kind kind, const char* name,
 // The kernels that are written by hand, by file.
 void register_attention_kernels(torch::Library& aten, torch::Library& autograd,
                                 torch::Library& own);
+void register_attention_gradient(torch::Library& autograd);
 void register_autocast();
 void register_copy_kernels(torch::Library& aten);
 void register_counting_kernels(torch::Library& aten, torch::Library& own);

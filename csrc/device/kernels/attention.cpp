@@ -17,7 +17,7 @@ namespace {
 
 using at::Tensor;
 
-// The fused op has no rule for vmap, for forward mode, or for the gradient of its gradient.
+// The fused op has no rule for vmap or for forward mode.
 bool transformed(const Tensor& tensor) {
   constexpr c10::DispatchKeySet kWrappers{c10::DispatchKey::FuncTorchBatched,
                                           c10::DispatchKey::FuncTorchGradWrapper};
@@ -152,6 +152,9 @@ void register_attention_kernels(torch::Library& aten, torch::Library& autograd,
   const std::string shared =
       "Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, Tensor? scores, float "
       "cap";
+  own.def(
+      "attention_dropout(Tensor query, Tensor key, float dropout, Tensor low, Tensor high) -> "
+      "Tensor");
   own.def("attention_scores(Tensor query, Tensor key, float scale) -> Tensor");
   own.def(("attention(" + shared + ", bool with_maxima) -> (Tensor, Tensor, Tensor)").c_str());
   own.def(("attention_backward(Tensor grad, " + shared +

@@ -44,6 +44,9 @@ Attended attend_in_blocks(const Target& target, const Attention& attention);
 Values gradients_in_blocks(const Target& target, const Attention& attention,
                            const Upstream& upstream, bool of_bias = false);
 
+/// What dropout multiplies each weight by, as [batch, head, query, key].
+Value dropout_factors(const Target& target, const Attention& attention);
+
 inline constexpr std::string_view kSplash = "splash attention";
 /// Why the kernel cannot or should not take it. Empty if nothing stands in the way.
 std::string splash_obstacle(const Attention& attention);

@@ -329,6 +329,13 @@ Attended attend_in_blocks(const Target& target, const Attention& attention) {
   return {rows[0], rows[1], rows[2]};
 }
 
+Value dropout_factors(const Target& target, const Attention& attention) {
+  const Blocks blocks(target, attention);
+  const Type type{widened(attention.query.dtype()), attention.score_dims()};
+  const Value ones = blocks.grouped(full(attention.query.builder(), type, 1));
+  return ungrouped(blocks.dropped(ones, {{0, type.dims[2]}, {0, type.dims[3]}}));
+}
+
 Values gradients_in_blocks(const Target& target, const Attention& attention,
                            const Upstream& upstream, bool of_bias) {
   const Blocks blocks(target, attention);

@@ -91,6 +91,11 @@ Values scaled_dot_product(Op& op, Precision precision, Random random, Value quer
 }
 LOWER("_scaled_dot_product_fused_attention_overrideable", scaled_dot_product, Strides::LikeFirst);
 
+Random carried_key(std::optional<Value> low, std::optional<Value> high) {
+  if (!low || !high) return {};
+  return {bitcast_convert(*low, DType::U32), bitcast_convert(*high, DType::U32)};
+}
+
 using Unused = const std::optional<Type>&;
 
 Values scaled_dot_product_backward(Op& op, Precision precision, Value grad, Value query, Value key,
@@ -99,13 +104,10 @@ Values scaled_dot_product_backward(Op& op, Precision precision, Value grad, Valu
                                    int64_t /*max_q*/, int64_t /*max_k*/, double dropout,
                                    bool causal, std::optional<Value> low, std::optional<Value> high,
                                    std::optional<double> scale) {
-  const auto word = [](std::optional<Value> x) {
-    return x ? bitcast_convert(*x, DType::U32) : Value{};
-  };
   const bool of_bias = bias && wanted.size() > 3 && wanted[3] != 0;
   Attention attention =
       attention_of(op, precision, query, key, value, of_bias ? std::nullopt : bias, scale);
-  add_options(attention, causal, dropout, {word(low), word(high)});
+  add_options(attention, causal, dropout, carried_key(low, high));
   const Upstream upstream = upstream_of(grad, output, normalizers);
   if (!of_bias) {
     Values gradients = attention_gradients(op, attention, upstream);
@@ -119,6 +121,13 @@ Values scaled_dot_product_backward(Op& op, Precision precision, Value grad, Valu
 }
 LOWER("_scaled_dot_product_fused_attention_overrideable_backward", scaled_dot_product_backward,
       Strides::Gradients);
+
+LOWER("torch_tpu::attention_dropout",
+      [](Op& op, Value query, Value key, double dropout, Value low, Value high) {
+        Attention attention = attention_of(op, Precision::Default, query, key, key, {}, {});
+        add_options(attention, false, dropout, carried_key(low, high));
+        return dropout_factors(op.target(), attention);
+      });
 
 // What a score_mod is applied to. The ops below compute it again for each block.
 LOWER("torch_tpu::attention_scores", [](Op& op, Precision precision, Value query, Value key,

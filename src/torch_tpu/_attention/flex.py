@@ -27,7 +27,7 @@ from torch_tpu._interop.replays import Replayed
 
 Function = Callable[..., Any]
 _LN2 = math.log(2)
-_KEY = torch._C.DispatchKey
+_KEY: Any = torch._C.DispatchKey
 
 
 def _returned(function: Function) -> Node | None:
@@ -52,7 +52,7 @@ def _name(node: Any) -> str:
 
 
 def _without_factor(node: Any) -> tuple[Any, float]:
-    name, args = _name(node), getattr(node, "args", ())
+    name, args = _name(node), list(getattr(node, "args", ()))
     numbers = [each for each in args if isinstance(each, int | float) and each != 0]
     if name not in ("mul", "div") or len(numbers) != 1 or len(args) != 2 or node.kwargs:
         return node, 1
@@ -255,7 +255,7 @@ class Compiled:
         # Without a block mask there is one block, which is made afresh in each call.
         block_mask = args[-5]
         is_one_block = block_mask[-3] >= _LARGE_SPARSE_BLOCK_SIZE
-        by_blocks = not is_one_block and self._needs_blocks(*args[:2], block_mask, args[-1])
+        by_blocks = not is_one_block and self._needs_blocks(args[0], args[1], block_mask, args[-1])
         return self._calls[by_blocks](*args)
 
 

@@ -1,5 +1,6 @@
 """The kernels' times beside their references', and the tuning of their blocks."""
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,7 @@ def _step(function: Callable[..., Any], *shapes: tuple[int, ...]) -> Step:
 
 def _attention(causal: bool) -> Step:
     shape = (1, 1, 512, 128) if _is_interpreted() else (2, 16, 4096, 128)
-    return _step(lambda *x: F.scaled_dot_product_attention(*x, is_causal=causal), *[shape] * 3)
+    return _step(functools.partial(F.scaled_dot_product_attention, is_causal=causal), *[shape] * 3)
 
 
 def _experts() -> Step:

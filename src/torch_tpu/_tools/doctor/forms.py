@@ -73,6 +73,24 @@ def _guarded_writes(device: str) -> torch.Tensor:
     return layer.weight
 
 
+def _blocked_logits(device: str) -> torch.Tensor:
+    layer = nn.Linear(8, 16384).to(device)
+    logits = layer(torch.randn(8192, 8).to(device))
+    nn.functional.cross_entropy(logits, torch.randint(8, (8192,)).to(device)).backward()
+    assert layer.weight.grad is not None
+    return layer.weight.grad
+
+
+def _sliding_window(device: str) -> torch.Tensor:
+    x, places = (
+        torch.randn(1, 1, 2304, 8).to(device).requires_grad_(),
+        torch.arange(2304, device=device),
+    )
+    bias = torch.where((places[:, None] - places).abs() < 99, places / 999, -torch.inf)
+    output = nn.functional.scaled_dot_product_attention(x, x, x, bias)
+    return torch.autograd.grad(output[..., 4:].square().sum(), x)[0]
+
+
 def _profile() -> str:
     with tempfile.TemporaryDirectory() as folder:
         with torch.profiler.profile() as profile:
@@ -104,6 +122,8 @@ FORMS = {
     "64-bit branches": _compared(_wide_branches, 0),
     "folded constants": _compared(_folded_constants, 0),
     "guarded writes": _compared(_guarded_writes, 1e-5),
+    "blocked logits": _compared(_blocked_logits, 1e-3),
+    "a sliding window": _compared(_sliding_window, 2e-3),
     "the profiler": _profile,
 }
 

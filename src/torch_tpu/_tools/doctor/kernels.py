@@ -25,21 +25,21 @@ def _step(function: Callable[..., Any], *shapes: tuple[int, ...]) -> Step:
     return lambda: torch.autograd.grad(function(*inputs).square().sum(), inputs)
 
 
-def _attention(causal: bool) -> Step:
-    shape = (1, 1, 512, 128) if _is_interpreted() else (2, 16, 4096, 128)
+def _attention(causal: bool, small: bool) -> Step:
+    shape = (1, 1, 512, 128) if small else (2, 16, 4096, 128)
     return _step(functools.partial(F.scaled_dot_product_attention, is_causal=causal), *[shape] * 3)
 
 
-def _experts() -> Step:
-    rows, width = (1024, 128) if _is_interpreted() else (4096, 4096)
+def _experts(small: bool) -> Step:
+    rows, width = (1024, 128) if small else (4096, 4096)
     ends = (torch.tensor([0.1, 0.3, 0.65, 1]) * rows).to("tpu", torch.int32)
     return _step(lambda x, w: torch._grouped_mm(x, w, ends), (rows, width), (4, width, width))
 
 
 #: Each with its gradient: the member of a tuning that it depends on, and the values to try.
-_CASES: dict[str, tuple[Callable[[], Step], str, tuple[int, ...]]] = {
-    "causal attention": (lambda: _attention(True), "causal_block", (512, 1024, 2048)),
-    "full attention": (lambda: _attention(False), "block", (512, 1024, 2048)),
+_CASES: dict[str, tuple[Callable[[bool], Step], str, tuple[int, ...]]] = {
+    "causal attention": (functools.partial(_attention, True), "causal_block", (512, 1024, 2048)),
+    "full attention": (functools.partial(_attention, False), "block", (512, 1024, 2048)),
     "a grouped product": (_experts, "rows", (128, 256, 512)),
 }
 
@@ -50,24 +50,34 @@ def _why_not() -> str:
     return "" if list_chips() or _is_interpreted() else "only a TPU runs them"
 
 
-def _seconds(step: Step, mode: str) -> float:
-    _C.set_kernel_mode(getattr(_C.KernelMode, mode))
-    _C.forget_programs()
+def _obstacle(step: Step) -> str:
     with explain() as found:
         result = step()  # noqa: F841 (alive, so that it is computed)
         torch.accelerator.synchronize()
-    unused = {row["used"] for row in found.tables()["kernels"].rows} - {"yes"}
-    if unused and mode != "off":
-        raise RuntimeError(f"A kernel was not used ({unused.pop()})")
+    reasons = (row["used"].partition("no: ")[2] for row in found.tables()["kernels"].rows)
+    return next(filter(None, reasons), "")
+
+
+def _seconds(step: Step, mode: str) -> float:
+    _C.set_kernel_mode(getattr(_C.KernelMode, mode))
+    _C.forget_programs()
+    if (obstacle := _obstacle(step)) and mode != "off":
+        raise RuntimeError(f"A kernel was not used, since {obstacle}")
     return median_seconds(step)
 
 
 def times() -> str:
+    """A kernel that does not compile costs only speed, and is reported. A wrong one fails."""
     if why := _why_not():
         return f"not run, since {why}"
-    lines = ["interpreted" if _is_interpreted() else "each agrees with its reference"]
+    lines = ["interpreted" if _is_interpreted() else "each with its gradient"]
     for name, (make, _, _) in _CASES.items():
-        step = make()
+        if obstacle := _obstacle(make(True)):
+            lines.append(f"{name:<20}NOT USED, since {obstacle}")
+            if "values differ" in obstacle:
+                raise RuntimeError(lines[-1])
+            continue
+        step = make(_is_interpreted())
         plain, kernel = (_seconds(step, mode) * 1e3 for mode in ("off", config.read().kernels))
         lines.append(f"{name:<20}{kernel:>10.3f} ms by the kernel, {plain:>10.3f} ms in plain XLA")
     return "\n".join(lines)
@@ -83,7 +93,7 @@ def tune() -> None:
     try:
         best["causal_tokens"] = max(blocks.tuning_for(chip).causal_tokens, 4096)
         for name, (make, member, values) in _CASES.items():
-            step, seconds = make(), {}
+            step, seconds = make(_is_interpreted()), {}
             for value in values:
                 best[member] = value
                 seconds[value] = _seconds(step, config.read().kernels)

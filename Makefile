@@ -109,6 +109,7 @@ bench: build .venv/.dev
 	$(BIN)/python -m benchmarks time $(ARGS)
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.host_cost
+	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks price $(ARGS)
 
 # Against JAX alone, in one dtype and for one chip.

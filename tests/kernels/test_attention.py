@@ -80,6 +80,7 @@ MASKS = {
     "from the bottom right": lambda q, k: ~(k > q + (len(k) - len(q))),
     "blind at first": lambda q, k: q - 200 >= k,
     "blind throughout": lambda q, k: k > q + 5000,
+    "out of reach": lambda q, k: k - 2_000_000_000 <= q + 2_000_000_000,
     "padded queries": lambda q, k: (q < 400) & (k <= q),
     "packed": lambda q, k: (
         (k <= q)

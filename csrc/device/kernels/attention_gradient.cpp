@@ -19,9 +19,9 @@ namespace {
 // The places of the op's arguments that are used here.
 enum GradientArgument : uint8_t {
   kGrad,
-  kQuery,
-  kKey,
-  kValue,
+  kQueryInput,
+  kKeyInput,
+  kValueInput,
   kBias,
   kDropout = 12,
   kCausal,
@@ -36,10 +36,10 @@ std::vector<Tensor> written_out(std::span<const c10::IValue> arguments) {
     return x.to(c10::promoteTypes(x.scalar_type(), at::kFloat));
   };
   const Tensor grad = wide(kGrad);
-  const Tensor query = wide(kQuery);
-  const int64_t group = query.size(1) / arguments[kKey].toTensor().size(1);
-  const Tensor key = wide(kKey).repeat_interleave(group, 1);
-  const Tensor value = wide(kValue).repeat_interleave(group, 1);
+  const Tensor query = wide(kQueryInput);
+  const int64_t group = query.size(1) / arguments[kKeyInput].toTensor().size(1);
+  const Tensor key = wide(kKeyInput).repeat_interleave(group, 1);
+  const Tensor value = wide(kValueInput).repeat_interleave(group, 1);
   const double scale =
       arguments[kScale].toOptional<double>().value_or(1 / std::sqrt(query.size(3)));
   const Maybe bias = arguments[kBias].toOptional<Tensor>();
@@ -55,8 +55,9 @@ std::vector<Tensor> written_out(std::span<const c10::IValue> arguments) {
   Tensor factors = query.new_ones({});
   if (arguments[kDropout].toDouble() > 0) {
     factors = call_own("torch_tpu::attention_dropout",
-                       {arguments[kQuery].toTensor().detach(), arguments[kKey].toTensor().detach(),
-                        arguments[kDropout], arguments[kSeed], arguments[kOffset]})[0]
+                       {arguments[kQueryInput].toTensor().detach(),
+                        arguments[kKeyInput].toTensor().detach(), arguments[kDropout],
+                        arguments[kSeed], arguments[kOffset]})[0]
                   .toTensor();
   }
   const Tensor for_weights = grad.matmul(value.mT()) * factors;
@@ -69,7 +70,7 @@ std::vector<Tensor> written_out(std::span<const c10::IValue> arguments) {
   if (const Tensor* learnt = given(bias))
     gradients.push_back(for_scores.sum_to_size(learnt->sizes()));
   for (size_t i = 0; i < gradients.size(); ++i)
-    gradients[i] = gradients[i].to(arguments[kQuery + i].toTensor().scalar_type());
+    gradients[i] = gradients[i].to(arguments[kQueryInput + i].toTensor().scalar_type());
   gradients.resize(4);
   return gradients;
 }

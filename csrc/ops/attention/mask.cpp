@@ -205,7 +205,8 @@ std::optional<Linear> MaskReader::linear_arithmetic(const Source& x) {
 bool MaskReader::bound(const Linear& at_most_zero) {
   if (std::abs(at_most_zero.key) != 1 || at_most_zero.query != -at_most_zero.key) return false;
   std::optional<int64_t>& side = at_most_zero.key > 0 ? band.after : band.before;
-  side = std::min(side.value_or(INT64_MAX), static_cast<int64_t>(-at_most_zero.constant));
+  const double reach = std::clamp(-at_most_zero.constant, -0x1p30, 0x1p30);  // added in 32 bits
+  side = std::min(side.value_or(INT64_MAX), static_cast<int64_t>(reach));
   return true;
 }
 

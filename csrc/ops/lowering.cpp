@@ -33,7 +33,11 @@ Reader::Reader(Op& op, Math math) : op_(op) {
   if (math == Math::Float && !is_inexact(dtype)) dtype = operation.default_float;
   if (!operation.expected.empty() && op.result().dtype != DType::Bool) dtype = op.result().dtype;
   promoted_ = dtype;
-  compute_ = math == Math::Exact ? dtype : widened(dtype);
+  const auto is_array = [](const Type& type) { return type.rank() > 0; };
+  const bool stays_narrow = math == Math::Single && dtype == DType::BF16 &&
+                            op.target().has_matrix_unit && operation.scalar_count == 0 &&
+                            std::ranges::all_of(operation.operands, is_array);
+  compute_ = math == Math::Exact || stays_narrow ? dtype : widened(dtype);
 }
 
 Values Reader::finish(Value result) const {

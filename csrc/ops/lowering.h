@@ -109,6 +109,9 @@ enum class Math : uint8_t {
   Exact,    // the promoted type itself
   Widened,  // the same, with float32 for narrower floats
   Float,    // the same, with the default float type for integers
+  /// As `Widened`, for one sum or product. Of bfloat16 arrays that has the same bits without
+  /// float32, and so is left to a TPU's own arithmetic.
+  Single,
 };
 
 namespace detail {
@@ -201,7 +204,7 @@ bool define_pointwise(std::string_view names, Math math, auto function) {
 /// LOWER(names, function[, strides])
 #define LOWER(...) TORCH_TPU_AT_LOAD = detail::define_lowering(__VA_ARGS__)
 
-/// POINTWISE(names, Exact | Widened | Float, function). Each Value parameter takes a tensor or a
+/// POINTWISE(names, a Math, function). Each Value parameter takes a tensor or a
 /// number, already converted; the result is converted back and broadcast.
 #define POINTWISE(names, math, ...) \
   TORCH_TPU_AT_LOAD = detail::define_pointwise(names, Math::math, __VA_ARGS__)

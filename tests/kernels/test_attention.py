@@ -6,9 +6,12 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_like_cpu, assert_matches, count, program_text
+from support import DEVICE, assert_like_cpu, assert_matches, count, on_strict, program_text
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
+
+import torch_tpu
 
 CLOSE = {"atol": 3e-5, "rtol": 1e-4}
 sdpa = F.scaled_dot_product_attention
@@ -46,7 +49,7 @@ def test_random_shapes(kernel_expected, seed):
     )
 
 
-def test_bfloat16_is_as_near_to_float32_as_on_the_cpu(kernel_expected):
+def check_bfloat16():
     def run(device, dtype):
         torch.manual_seed(0)
         inputs = [x.detach().to(dtype) for x in operands(device, 640, dtype=torch.bfloat16)]
@@ -57,6 +60,15 @@ def test_bfloat16_is_as_near_to_float32_as_on_the_cpu(kernel_expected):
     runs = run(DEVICE, torch.bfloat16), run("cpu", torch.bfloat16), run("cpu", torch.float32)
     for ours, cpus, exact in zip(*runs, strict=True):
         assert (ours - exact).norm() < 1.5 * (cpus - exact).norm()
+
+
+def test_bfloat16_is_as_near_to_float32_as_on_the_cpu(kernel_expected):
+    check_bfloat16()
+
+
+def test_so_is_the_reference_that_a_tpu_gets():
+    source = f"import runpy\nrunpy.run_path({__file__!r})['check_bfloat16']()"
+    on_strict(source, TORCH_TPU_KERNELS="off")
 
 
 def padding(device, keys):
@@ -325,6 +337,37 @@ def test_nothing_holds_all_the_scores(case):
         return sdpa(*(each[0] if case == "3-D" else each for each in x), **options.get(case, {}))
 
     assert not holds_all_scores(lambda: attend(*inputs).sum().backward())
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("case", ["short", "dropout", "score_mod"])
+def test_no_layers_scores_are_kept_for_its_backward_pass(case):
+    batch, tokens = (128, 384) if case == "short" else (16, 1024)
+    x = torch.empty(batch, 2, tokens, 8, device=DEVICE, requires_grad=True)
+
+    def attend(y):
+        if case == "score_mod":
+            return flex_attention(y, y, y, lambda score, b, h, q, k: score + (k - q) / 99)
+        return sdpa(y, y, y, dropout_p=0.1 * (case == "dropout"))
+
+    def peak(layers):
+        def step():
+            y = x
+            for _ in range(layers):
+                y = attend(y)
+            return torch.autograd.grad(y.sum(), x)
+
+        return torch_tpu.estimate(step, "v6e").peak_bytes
+
+    scores = batch * 2 * tokens**2
+    assert (peak(6) - peak(2)) / 4 < 2 * scores
+
+
+def test_scores_that_are_computed_again_drop_the_same_weights():
+    """The output is linear in the values, so their gradient gives the loss back."""
+    q, k, v = operands(DEVICE, 1024, batch=3, heads=(6, 6), widths=(8, 8))
+    loss = sdpa(q, k, v, dropout_p=0.5).square().sum()
+    assert_matches((torch.autograd.grad(loss, v)[0] * v).sum(), 2 * loss.cpu(), rtol=1e-4, atol=0)
 
 
 def test_asking_for_the_math_backend_alone_does():

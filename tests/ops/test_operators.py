@@ -361,6 +361,25 @@ def test_histograms_of_whole_numbers_on_their_edges():
     assert x.long().to(DEVICE).histc(6, 0, 41).tolist() == [7] * 6  # integers, as on CUDA
 
 
+@pytest.mark.parametrize("bins", [1, 8, 1024, 1025])
+def test_a_tpu_counts_into_few_bins_without_a_scatter(bins):
+    x = torch.cat([torch.arange(-64.0, 2200) / 2, torch.tensor([torch.nan, torch.inf])])
+    assert_like_cpu(lambda device: x.to(device).histc(bins, 0, bins))
+    assert ("scatter" in program_text(lambda: x.to(DEVICE).histc(bins, 0, bins))) == (bins > 1024)
+
+
+def test_a_tpu_adds_and_multiplies_bfloat16_as_it_is():
+    def chain(a, b, c):
+        return (a * b + c) * a - b * c
+
+    inputs = [torch.randn(shape).mul(9).bfloat16() for shape in [(64, 999), (999,), (64, 1)]]
+    moved = [x.to(DEVICE) for x in inputs]
+    assert_matches(chain(*moved), chain(*inputs), rtol=0, atol=0)
+    assert "f32" not in program_text(lambda: chain(*moved))
+    for scalar in (1.001, torch.tensor(1.001), torch.tensor(1.001, device=DEVICE)):
+        assert_matches(moved[0] * scalar, (inputs[0].float() * 1.001).bfloat16(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("hermitian", [False, True])
 def test_ldl_of_indefinite_matrices_has_lapacks_pivots(hermitian):
     def program(device):

@@ -155,7 +155,7 @@ void register_attention_kernels(torch::Library& aten, torch::Library& autograd,
   own.def(
       "attention_dropout(Tensor query, Tensor key, float dropout, Tensor low, Tensor high) -> "
       "Tensor");
-  own.def("attention_scores(Tensor query, Tensor key, float scale) -> Tensor");
+  own.def("attention_scores(Tensor query, Tensor key, float scale, Tensor? grad=None) -> Tensor");
   own.def(("attention(" + shared + ", bool with_maxima) -> (Tensor, Tensor, Tensor)").c_str());
   own.def(("attention_backward(Tensor grad, " + shared +
            ", Tensor? slopes, Tensor output, Tensor normalizers, Tensor? grad_normalizers) -> "

@@ -41,8 +41,10 @@ struct Upstream {
 
 Attended attend_in_blocks(const Target& target, const Attention& attention);
 /// Those of the query, the key and the value, and if it is wanted that of `mask.rest`.
-Values gradients_in_blocks(const Target& target, const Attention& attention,
-                           const Upstream& upstream, bool of_bias = false);
+Values gradients_in_blocks(const Target& target, Attention attention, const Upstream& upstream,
+                           bool of_bias = false);
+/// `sources` as a backward pass takes them, so that it computes large scores again.
+Values for_new_scores(const Dims& score_dims, Values sources, Value of_backward_pass);
 
 /// What dropout multiplies each weight by, as [batch, head, query, key].
 Value dropout_factors(const Target& target, const Attention& attention);

@@ -15,6 +15,7 @@ constexpr int64_t kQueryAxis = 3;
 constexpr int64_t kKeyAxis = 2;
 constexpr int64_t kLastAxis = 4;
 constexpr int64_t kBlock = 256;
+constexpr int64_t kMostHeldScores = 1 << 24;  // what fits the chip's fast memory
 
 struct Stretch {
   Term start;  // a Value inside a loop
@@ -195,7 +196,6 @@ class Blocks {
 
   // The block's rows of each member of Attended.
   Values attend(const Block& block) const {
-    constexpr int64_t kMostHeldScores = 1 << 24;  // what fits the chip's fast memory
     Value queries = block.rows(query_);
     const bool in_one_product = target_.has_matrix_unit && of_.dropout == 0;
     const bool one_pass = in_one_product && of_.precision == Precision::Default && !of_.scores;
@@ -234,7 +234,10 @@ class Blocks {
   // Rows of the query's gradient and terms of the key's and the value's, and then the bias's share.
   Shares gradients(const Block& block, const Upstream& upstream, bool of_bias) const {
     const Value logits = scores(block, block.rows(query_));
-    const Value weights = exp(logits - per_row(block.rows(grouped(upstream.normalizers)), logits));
+    Value weights = exp(logits - per_row(block.rows(grouped(upstream.normalizers)), logits));
+    // They go through memory to two products, whose operands are rounded like this anyway.
+    if (target_.has_matrix_unit && of_.query.dtype() == DType::BF16)
+      weights = widen(convert(weights, DType::BF16));
     const Value rows = block.rows(grouped(upstream.grad));
     const Value for_weights = dropped(against(rows, block.seen(of_.value)), block);
     const Value for_logits =
@@ -336,8 +339,23 @@ Value dropout_factors(const Target& target, const Attention& attention) {
   return ungrouped(blocks.dropped(ones, {{0, type.dims[2]}, {0, type.dims[3]}}));
 }
 
-Values gradients_in_blocks(const Target& target, const Attention& attention,
-                           const Upstream& upstream, bool of_bias) {
+// XLA would merge the scores that are made of these with the forward pass's, and keep every
+// layer's until its backward pass.
+Values for_new_scores(const Dims& score_dims, Values sources, Value of_backward_pass) {
+  if (product(score_dims) <= kMostHeldScores) return sources;
+  sources.push_back(of_backward_pass);
+  sources = optimization_barrier(sources);
+  sources.pop_back();
+  return sources;
+}
+
+Values gradients_in_blocks(const Target& target, Attention attention, const Upstream& upstream,
+                           bool of_bias) {
+  Values sources{attention.key};
+  if (attention.dropout > 0) sources.push_back(attention.random.low);
+  sources = for_new_scores(attention.score_dims(), sources, upstream.expected);
+  attention.key = sources[0];
+  if (attention.dropout > 0) attention.random.low = sources[1];
   const Blocks blocks(target, attention);
   const Shares all = blocks.over_blocks(
       [&](const Block& block) { return blocks.gradients(block, upstream, of_bias); });

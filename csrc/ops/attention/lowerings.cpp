@@ -129,10 +129,12 @@ LOWER("torch_tpu::attention_dropout",
         return dropout_factors(op.target(), attention);
       });
 
-// What a score_mod is applied to. The ops below compute it again for each block.
+// What a score_mod is applied to. The ops below compute it again for each block. A backward pass
+// also gives its `grad`.
 LOWER("torch_tpu::attention_scores", [](Op& op, Precision precision, Value query, Value key,
-                                        double scale) {
+                                        double scale, std::optional<Value> grad) {
   const Attention attention = attention_of(op, precision, query, key, key, {}, scale);
+  if (grad) key = for_new_scores(attention.score_dims(), {key}, *grad)[0];
   const auto operand = [&](Value x) { return op.target().uses_eigen ? widen(x) : x; };
   const Value grouped = reshape(query, {query.size(0), key.size(1), query.size(1) / key.size(1),
                                         query.size(2), query.size(3)});

@@ -6,8 +6,8 @@
 namespace torch_tpu::ops {
 namespace {
 
-POINTWISE("add.Tensor add.Scalar", Widened, [](Value a, Value b, Factor k) { return a + k * b; });
-POINTWISE("mul.Tensor mul.Scalar", Widened, [](Value a, Value b) { return a * b; });
+POINTWISE("add.Tensor add.Scalar", Single, [](Value a, Value b, Factor k) { return a + k * b; });
+POINTWISE("mul.Tensor mul.Scalar", Single, [](Value a, Value b) { return a * b; });
 POINTWISE("div.Tensor div.Scalar", Float, [](Value a, Value b) { return a / b; });
 POINTWISE("addcmul", Widened, [](Value x, Value a, Value b, Factor k) { return x + k * a * b; });
 POINTWISE("addcdiv", Widened, [](Value x, Value a, Value b, Factor k) { return x + k * a / b; });
@@ -17,7 +17,7 @@ Value subtract(Op& op, Value a, Value b, Factor k) {
   accept_only(!op.operation().has_boolean_operand, "subtraction of a bool is not supported");
   return a - k * b;
 }
-POINTWISE("sub.Tensor sub.Scalar", Widened, subtract);
+POINTWISE("sub.Tensor sub.Scalar", Single, subtract);
 POINTWISE("rsub.Tensor rsub.Scalar", Widened,
           [](Op& op, Value a, Value b, Factor k) { return subtract(op, b, a, k); });
 

@@ -146,6 +146,19 @@ LOWER("torch_tpu::row_order", [](Value rows) {
   return convert(order, DType::I64);
 });
 
+// How often each number below `bins` stands in the vector.
+Value count_each(const Op& op, Value numbers, int64_t bins) {
+  // A TPU scatters one element at a time, and compares a thousand at once.
+  constexpr int64_t kMostComparedBins = 1024;
+  const DType dtype = index_type(numbers.numel());
+  if (op.target().has_matrix_unit && bins <= kMostComparedBins) {
+    const Value each = broadcast_in_dim(numbers, {bins, numbers.numel()}, {1});
+    return reduce_sum(convert(eq(each, iota_like(each, 0)), dtype), {1});
+  }
+  return scatter(full(op.builder(), {dtype, {bins}}, 0), as_coordinates(numbers),
+                 full(op.builder(), {dtype, numbers.dims()}, 1), {.indexed = {0}}, plus);
+}
+
 // As on CUDA, it also takes integers.
 LOWER("histc", [](Op& op, Value input, int64_t bins, Number from, Number to) {
   accept_only(is_float(input.dtype()) || is_integer(input.dtype()), "not implemented for ",
@@ -166,11 +179,7 @@ LOWER("histc", [](Op& op, Value input, int64_t bins, Number from, Number to) {
   high = high + margin;
   const Value place = exact_quotient(op, (x - low) * bins, high - low);
   const Value bin = minimum(convert(place, DType::I32), bins - 1);
-  const Value counts =
-      scatter(full(op.builder(), {index_type(x.numel()), {bins}}, 0),
-              as_coordinates(select((x >= low) & (x <= high), bin, bins)),
-              full(op.builder(), {index_type(x.numel()), x.dims()}, 1), {.indexed = {0}}, plus);
-  return convert(counts, input.dtype());
+  return convert(count_each(op, select((x >= low) & (x <= high), bin, bins), bins), input.dtype());
 });
 
 }  // namespace

@@ -178,7 +178,7 @@ def _backward(
     scores = slopes = None
     of_buffers: list[Tensor | None] = [None] * len(score_buffers)
     if not _is_identity(score_mod):
-        products = own.attention_scores(*operands[:2], scale)
+        products = own.attention_scores(*operands[:2], scale, grad)
         scores = _for_each_score(score_mod, [products], query, key, score_buffers)
         ones = products.new_ones(()).expand_as(products)
         slopes, *others = _for_each_score(joint, [products, ones], query, key, score_buffers)

@@ -71,3 +71,17 @@ def test_a_padded_batch_holds_no_array_of_tokens_by_tokens(checkpoints):
     text = program_text(lambda: model(tokens, kept, labels=tokens).loss.backward())
     assert "tpu_custom_call" in text
     assert "4096x4096" not in text
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_padded_batch_copies_no_keys_for_a_group(compiled):
+    torch.compiler.reset()
+    model = transformers.AutoModel.from_config(transformers.LlamaConfig(**SIZES))
+    batch = torch.randint(16, (2, TOKENS)), padded()["attention_mask"]
+    expected = model(*batch).last_hidden_state
+    model = torch.compile(model.to(DEVICE), disable=not compiled, fullgraph=True)
+    batch = [x.to(DEVICE) for x in batch]
+    assert_matches(model(*batch).last_hidden_state, expected, atol=2e-5, rtol=1e-4)
+    lines = program_text(lambda: model(*batch)).splitlines()
+    calls = [line for line in lines if '"func.call"' in line]
+    assert [call.count(f"<2x1x{TOKENS}x64x") for call in calls] == [2, 2]

@@ -102,6 +102,11 @@ TRANSFORMERS_FLEX = Patch(
         for module in ("utils", "utils.import_utils")
     },
 )
+TRANSFORMERS_GROUPS = Patch(
+    "Grouped queries under a mask in transformers",
+    "It copies the keys and values for each query head, but on the devices of a fixed list.",
+    {"transformers.integrations.sdpa_attention:use_gqa_in_sdpa": defaults.keep_heads_grouped},
+)
 ACCELERATE = Patch(
     "The check that Accelerate's ranks train one model",
     "It knows no distributed backend for this device, and then takes every rank to be alone.",
@@ -129,5 +134,6 @@ def install() -> None:
         apply(patch)
     _apply_with("torch.nn.attention.flex_attention", "flex_attention", FLEX_ATTENTION)
     _apply_with("transformers.utils", "is_torch_available", TRANSFORMERS_FLEX)
+    _apply_with("transformers.integrations.sdpa_attention", "repeat_kv", TRANSFORMERS_GROUPS)
     if os.environ.get("WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ:
         _apply_with("accelerate.state", "PartialState", ACCELERATE)

@@ -56,6 +56,13 @@ def know_of_flex_attention(_is_available: Function) -> Function:
     return lambda: True
 
 
+def keep_heads_grouped(keeps: Function) -> Function:
+    def keeps_here_too(attention_mask: Any, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return key.device.type == "tpu" or keeps(attention_mask, key, *args, **kwargs)
+
+    return keeps_here_too
+
+
 def default_to_a_backend_that_exists(register: Function) -> Function:
     def register_and_choose(group: Any, device: torch.device, kind: Any, *backend: Any) -> None:
         register(group, device, kind, *backend)

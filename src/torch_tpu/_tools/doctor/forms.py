@@ -91,6 +91,12 @@ def _sliding_window(device: str) -> torch.Tensor:
     return torch.autograd.grad(output[..., 4:].square().sum(), x)[0]
 
 
+def _narrow_sums(device: str) -> torch.Tensor:
+    a, b = torch.randn(2, 8, 256).bfloat16().to(device)
+    result = ((a * b + a) * b - a).float()
+    return torch.cat([result.flatten(), result.histc(8, -2, 2)])
+
+
 def _profile() -> str:
     with tempfile.TemporaryDirectory() as folder:
         with torch.profiler.profile() as profile:
@@ -124,6 +130,7 @@ FORMS = {
     "guarded writes": _compared(_guarded_writes, 1e-5),
     "blocked logits": _compared(_blocked_logits, 1e-3),
     "a sliding window": _compared(_sliding_window, 2e-3),
+    "narrow sums": _compared(_narrow_sums, 0),
     "the profiler": _profile,
 }
 

@@ -49,10 +49,12 @@ def test_random_shapes(kernel_expected, seed):
     )
 
 
-def check_bfloat16():
+def check_bfloat16(batch=1):
     def run(device, dtype):
         torch.manual_seed(0)
-        inputs = [x.detach().to(dtype) for x in operands(device, 640, dtype=torch.bfloat16)]
+        inputs = [
+            x.detach().to(dtype) for x in operands(device, 640, 640, batch, dtype=torch.bfloat16)
+        ]
         output = sdpa(*(x.requires_grad_() for x in inputs), is_causal=True)
         weights = torch.randn(output.shape).bfloat16().to(output)
         return [x.float().cpu() for x in (output, *torch.autograd.grad(output, inputs, weights))]
@@ -66,9 +68,22 @@ def test_bfloat16_is_as_near_to_float32_as_on_the_cpu(kernel_expected):
     check_bfloat16()
 
 
-def test_so_is_the_reference_that_a_tpu_gets():
-    source = f"import runpy\nrunpy.run_path({__file__!r})['check_bfloat16']()"
+def test_so_is_a_tpus_reference_for_many_scores():
+    source = f"import runpy\nrunpy.run_path({__file__!r})['check_bfloat16'](batch=21)"
     on_strict(source, TORCH_TPU_KERNELS="off")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_gradients_of_weights_near_one(dtype):
+    inputs = [torch.rand(64, tokens, 8).mul(18).sub(9).to(dtype) for tokens in (3, 6, 6, 3)]
+
+    def gradients(*placement):
+        *qkv, outer = (x.detach().to(*placement).requires_grad_() for x in inputs)
+        return [x.cpu().double() for x in torch.autograd.grad(sdpa(*qkv), qkv, outer)]
+
+    for ours, exact in zip(gradients(DEVICE), gradients(torch.float64), strict=True):
+        error, size = (x.abs().amax((1, 2)) for x in (ours - exact, exact))
+        assert (error < 2 * torch.finfo(dtype).eps * size + 1e-3).all()
 
 
 def padding(device, keys):

@@ -118,6 +118,15 @@ def test_captured_tensors_get_gradients(compiled):
     assert_like_cpu(program, **CLOSE)
 
 
+def test_the_gradient_of_bfloat16_normalizers():
+    inputs = [x.detach().bfloat16().requires_grad_() for x in operands(DEVICE, 20, 20)]
+    _, aux = flex_attention(*inputs, enable_gqa=True, return_aux=AuxRequest(lse=True))
+    exact = [x.detach().cpu().float().requires_grad_() for x in inputs]
+    found = torch.autograd.grad(aux.lse.sum(), inputs[:2])
+    expected = torch.autograd.grad(written_out(*exact)[1].sum(), exact[:2])
+    assert_matches([x.float() for x in found], expected, atol=5e-3, rtol=1e-2)
+
+
 def test_the_statistics_of_queries_that_see_nothing():
     def mask_mod(b, h, q, k):
         return k < q - 5

@@ -37,6 +37,8 @@ struct Upstream {
   Value normalizers;  // with 0 for minus infinity
   /// What each row's softmax takes off the gradient of its weights.
   Value expected;
+  /// The normalizers' gradient, if they have one. `expected` is less by it.
+  Value of_normalizers;
 };
 
 Attended attend_in_blocks(const Target& target, const Attention& attention);

@@ -235,13 +235,20 @@ class Blocks {
   Shares gradients(const Block& block, const Upstream& upstream, bool of_bias) const {
     const Value logits = scores(block, block.rows(query_));
     Value weights = exp(logits - per_row(block.rows(grouped(upstream.normalizers)), logits));
-    // They go through memory to two products, whose operands are rounded like this anyway.
-    if (target_.has_matrix_unit && of_.query.dtype() == DType::BF16)
-      weights = widen(convert(weights, DType::BF16));
     const Value rows = block.rows(grouped(upstream.grad));
     const Value for_weights = dropped(against(rows, block.seen(of_.value)), block);
-    const Value for_logits =
-        weights * (for_weights - per_row(block.rows(grouped(upstream.expected)), logits));
+    Value expected = block.rows(grouped(upstream.expected));
+    const DType dtype = of_.query.dtype();
+    if (hlo::product(of_.score_dims()) > kMostHeldScores) {
+      // They go through memory to two products, whose operands are rounded like this anyway.
+      if (target_.has_matrix_unit && dtype == DType::BF16) weights = widen(convert(weights, dtype));
+    } else if (dtype != widened(dtype)) {
+      // A rounded output leaves few digits of the difference below, where one weight is near 1.
+      expected = reduce_sum(weights * for_weights, {kLastAxis});
+      if (upstream.of_normalizers)
+        expected = expected - block.rows(grouped(upstream.of_normalizers));
+    }
+    const Value for_logits = weights * (for_weights - per_row(expected, logits));
     Value for_products = for_logits * of_.scale;
     // Where a key is not seen, the slope may be anything.
     if (of_.slopes)

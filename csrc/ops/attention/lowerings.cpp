@@ -168,8 +168,10 @@ Values modified_attention_backward(Op& op, Precision precision, Value grad, Valu
   attention.slopes = as_scores(attention, slopes);
   attention.cap = cap;
   Upstream upstream = upstream_of(grad, output, normalizers);
-  if (grad_normalizers)
-    upstream.expected = upstream.expected - convert(*grad_normalizers, upstream.expected.dtype());
+  if (grad_normalizers) {
+    upstream.of_normalizers = convert(*grad_normalizers, upstream.expected.dtype());
+    upstream.expected = upstream.expected - upstream.of_normalizers;
+  }
   return attention_gradients(op, attention, upstream);
 }
 LOWER("torch_tpu::attention_backward", modified_attention_backward, Strides::Gradients);

@@ -5,6 +5,14 @@ BIN := $(CURDIR)/.venv/bin
 BUILD := build/editable
 packages = "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')"
 STRICT := $(CURDIR)/build/strict_plugin.so
+PYTEST = $(BIN)/python -m pytest -n $(JOBS) -m 'not full'
+# Much of the tests' time is XLA's optimisation of machine code. Its older emitters are faster
+# again, but round float8 wrongly.
+UNOPTIMISED := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
+  --xla_cpu_parallel_codegen_split_count=1
+OLDER_EMITTERS := --xla_cpu_use_fusion_emitters=false
+# `make test` compiles these as users' programs are. `make test-full` does so for all.
+OPTIMISED_TESTS = $(file < tests/core.txt) tests/capture/test_compile.py
 CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 # The slowest come first. Each tidy-* is a group of sources in CMakeLists.txt.
 SLOW_LINTS := tidy-torch mypy $(addprefix tidy-,ops execution strict-plugin trace runtime \
@@ -33,13 +41,18 @@ demo: build
 pretrained: build .venv/.dev
 	$(BIN)/python examples/pretrained.py
 
-# With ARGS it runs only on the default plugin.
+# With ARGS it runs only on the default plugin, and optimised.
 test: build strict-plugin .venv/.dev $(if $(ARGS),,test-strict)
-	$(BIN)/python -m pytest -n $(JOBS) -m 'not full' $(ARGS)
+ifdef ARGS
+	$(PYTEST) $(ARGS)
+else
+	$(PYTEST) $(strip $(OPTIMISED_TESTS))
+	XLA_FLAGS='$(UNOPTIMISED) $(OLDER_EMITTERS)' $(PYTEST) $(addprefix --ignore=,$(OPTIMISED_TESTS))
+endif
 
 # The core tests on the TPU's code path.
 test-strict: build strict-plugin .venv/.dev
-	TORCH_TPU_PLATFORM=$(STRICT) $(BIN)/python -m pytest -n $(JOBS) -m 'not full' @tests/core.txt $(ARGS)
+	XLA_FLAGS='$(UNOPTIMISED)' TORCH_TPU_PLATFORM=$(STRICT) $(PYTEST) @tests/core.txt $(ARGS)
 
 # The tests that need libtpu, for those who can install it. It fails without.
 test-tpu-compiler: build strict-plugin .venv/.dev

@@ -15,7 +15,7 @@ MOST_SECONDS = 900
 ON_STRICT = {"TORCH_TPU_PLATFORM": str(Path(__file__).parents[2] / "build" / "strict_plugin.so")}
 # Every core has a worker, so splitting a program to compile its parts at once only costs time.
 IN_ONE_PART = ("xla_cpu_parallel_codegen_split_count", 1)
-# These make XLA's CPU compiler about three times as fast. The other tests run without them.
+# These make XLA's CPU compiler about three times as fast.
 QUICK_COMPILES = [
     ("xla_cpu_use_fusion_emitters", False),
     ("xla_backend_optimization_level", 0),

@@ -9,12 +9,11 @@ from support import script_result
 from benchmarks import flops, report, workloads
 from benchmarks.timing import Timing
 
-SLOW = [
-    pytest.param(name, marks=pytest.mark.full) for name in ("mixtral", "vit", "dit", "resnet50")
-]
 
-
-@pytest.mark.parametrize("workload", ["llama_2k", "llama_prefill", "llama_decode", *SLOW])
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "workload", ["llama_2k", "llama_prefill", "llama_decode", "mixtral", "vit", "dit", "resnet50"]
+)
 def test_the_jax_peer_computes_what_pytorch_does(workload):
     """Three steps, so that the later ones show the gradients and the cache."""
     script = f"""
@@ -45,6 +44,7 @@ def test_the_jax_peer_computes_what_pytorch_does(workload):
     ],
     ids=["causal with grouped queries", "narrow heads", "uneven groups"],
 )
+@pytest.mark.full
 def test_the_priced_kernels_compute_what_the_timed_forms_do(method, shapes, last):
     script = f"""
     import jax

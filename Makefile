@@ -11,7 +11,7 @@ PYTEST = $(BIN)/python -m pytest -n $(JOBS) -m 'not full'
 UNOPTIMISED := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
   --xla_cpu_parallel_codegen_split_count=1
 OLDER_EMITTERS := --xla_cpu_use_fusion_emitters=false
-# `make test` compiles these as users' programs are. `make test-full` does so for all.
+# `make test` compiles these as users' programs are. `make test-full` does so on the default plugin.
 OPTIMISED_TESTS = $(file < tests/core.txt) tests/capture/test_compile.py
 CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 # The slowest come first. Each tidy-* is a group of sources in CMakeLists.txt.

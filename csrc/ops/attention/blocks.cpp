@@ -196,16 +196,14 @@ class Blocks {
 
   // The block's rows of each member of Attended.
   Values attend(const Block& block) const {
-    Value queries = block.rows(query_);
-    const bool in_one_product = target_.has_matrix_unit && of_.dropout == 0;
-    const bool one_pass = in_one_product && of_.precision == Precision::Default && !of_.scores;
-    // The TPU compiler gives a lone row, as in decoding, to the vector unit, which is slower than
-    // the memory. A whole tile goes to the matrix unit.
-    if (one_pass && count(queries, {2, kQueryAxis}) == 1)
-      queries = pad_in_dim(queries, 0, kQueryAxis, 0, 7);
+    const Value queries = block.rows(query_);
     Value logits = scores(block, queries);
+    // A lone row, as in decoding, goes to the vector unit.
+    const bool in_one_product =
+        target_.has_matrix_unit && of_.dropout == 0 && count(queries, {2, kQueryAxis}) > 1;
     Value top = reduce_max(logits, {kLastAxis});
-    if (one_pass && logits.numel() > kMostHeldScores) {
+    if (in_one_product && of_.precision == Precision::Default && !of_.scores &&
+        logits.numel() > kMostHeldScores) {
       // Computed again, the scores fuse into the product with the values and are never written out.
       const Values again = optimization_barrier({queries, top});
       logits = scores(block, again[0]);
@@ -226,9 +224,7 @@ class Blocks {
       total = reduce_sum(weights, {kLastAxis});
     }
     total = select(blind, 1, total);
-    const Block own{{0, block.queries.size}, block.keys};
-    return {own.rows(convert(sum / per_row(total, sum), of_.query.dtype())),
-            own.rows(top + log(total)), own.rows(top)};
+    return {convert(sum / per_row(total, sum), of_.query.dtype()), top + log(total), top};
   }
 
   // Rows of the query's gradient and terms of the key's and the value's, and then the bias's share.

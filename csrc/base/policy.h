@@ -57,6 +57,8 @@ inline constexpr int64_t kFewestKernelRows = 128;
 /// The numbers in a mask, such as a window's width, become part of its program. After this many
 /// sets of them for the same ops, they are taken to change with every step, and stay arguments.
 inline constexpr size_t kMostAssumptions = 6;
+/// A scatter that names each place this often, as a token's experts do, may be as many gathers.
+inline constexpr int64_t kMostGathers = 16;
 /// A softmax over fewer words has its logits held whole.
 inline constexpr int64_t kFewestBlockedWords = 16384;
 /// The tokens in a block of logits. Each block reads and writes the weight's gradient in float32,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/permutations.h"
+
 namespace torch_tpu::ops {
 
 DType widened(DType dtype) { return is_float(dtype) && byte_size(dtype) < 4 ? DType::F32 : dtype; }
@@ -158,8 +160,12 @@ Reducer extreme_with_position(bool largest) {
 Value checked_index(Op& op, Value index, int64_t size, bool allow_negative) {
   require(index.dtype() == DType::I64 || index.dtype() == DType::I32,
           "expected indices of dtype Long or Int, but got ", index.dtype());
+  // A step's writes wait for its last check, and all gradients are held until then. So no check
+  // should wait for a sort that a backward pass repeats.
+  if (are_sorted_places(index, size)) return convert(index, index_type(size));
   if (index_type(size) == DType::I64) index = convert(index, DType::I64);
-  op.check((index >= (allow_negative ? -size : 0)) & (index < size), Error::Kind::Bounds,
+  const Value each = in_any_order(index);
+  op.check((each >= (allow_negative ? -size : 0)) & (each < size), Error::Kind::Bounds,
            str("index out of range for a dimension of size ", size));
   index = convert(index, index_type(size));
   return allow_negative ? select(index < 0, index + size, index) : index;

@@ -2,6 +2,7 @@
 #include <numbers>
 
 #include "ops/exact.h"
+#include "ops/permutations.h"
 
 namespace torch_tpu::ops {
 namespace {
@@ -52,7 +53,11 @@ POINTWISE("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", Exact,
 Value floor_divide(Op& op, Value a, Value b) {
   const Value rest = truncated_remainder(op, a, b);
   const Value step = convert(rounds_down(rest, b), a.dtype());
-  if (is_integer(a.dtype())) return a / b - step;
+  if (is_integer(a.dtype())) {
+    const Value whole = a / b - step;
+    op.builder().annotate(whole, kQuotient, {a, b});
+    return whole;
+  }
   // The quotient is a whole number up to rounding. As on the CPU, a half goes down.
   const Value quotient = exact_quotient(op, a - rest, b) - step;
   const Value whole = floor(quotient) + convert(quotient - floor(quotient) > 0.5, a.dtype());

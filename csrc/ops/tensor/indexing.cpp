@@ -3,6 +3,7 @@
 
 #include "ops/common.h"
 #include "ops/overwrite.h"
+#include "ops/permutations.h"
 
 namespace torch_tpu::ops {
 namespace {
@@ -11,7 +12,11 @@ namespace {
 class Slices {
  public:
   Slices(Op& op, Value x, int64_t dim, Value index, bool allow_negative = false)
-      : op_(&op), x_(at_least_1d(x)), axis_(wrap_dim(dim, x.rank())), dims_(x_.dims()) {
+      : op_(&op),
+        x_(at_least_1d(x)),
+        index_(index),
+        axis_(wrap_dim(dim, x.rank())),
+        dims_(x_.dims()) {
     require<Error::Kind::Index>(index.rank() <= 1, "Index is supposed to be a vector");
     at_ = as_coordinates(checked_index(op, at_least_1d(index), x_.size(axis_), allow_negative));
     dims_[axis_] = index.numel();
@@ -28,12 +33,14 @@ class Slices {
       starts[axis_] = start;
       return overwrite(*op_, x_, combine(old, reshape(updates, dims_)), starts);
     }
+    if (names_each_evenly(*op_, index_, x_.size(axis_)))
+      return scatter_evenly(x_, axis_, flatten(at_), reshape(updates, dims_), combine);
     return scatter(x_, at_, reshape(updates, dims_), slices_along(axis_, x_.rank(), 1), combine);
   }
 
  private:
   const Op* op_;
-  Value x_, at_;
+  Value x_, index_, at_;
   int64_t axis_;
   Dims dims_;
 };
@@ -179,7 +186,7 @@ LOWER("masked_scatter_", [](Op& op, Value x, Value mask, Value source) {
 // NumPy's advanced indexing. Boolean masks have already become positions.
 class Advanced {
  public:
-  Advanced(Op& op, Value x, const Indices& indices) {
+  Advanced(Op& op, Value x, const Indices& indices) : op_(&op) {
     require<Error::Kind::Index>(std::ssize(indices) <= x.rank(), "too many indices");
     Dims common;
     Dims& axes = addressing_.indexed;
@@ -197,6 +204,7 @@ class Advanced {
           convert(checked_index(op, index, x.size(axis), true), index_type(x.numel()))));
     }
     at_ = concatenate(coordinates, std::ssize(common));
+    if (axes.size() == 1) lone_index_ = indices[axes[0]].value_or(Value{});
 
     // The indices' axes stand where the indexed ones did if those are adjacent, and otherwise
     // first.
@@ -208,11 +216,15 @@ class Advanced {
 
   Value read(Value x) const { return gather(x, at_, addressing_); }
   Value write(Value x, Value values, const Combiner& combine) const {
+    const int64_t axis = addressing_.indexed[0];
+    if (lone_index_ && names_each_evenly(*op_, lone_index_, x.size(axis)))
+      return scatter_evenly(x, axis, flatten(at_), broadcast_to(values, dims_), combine);
     return scatter(x, at_, broadcast_to(values, dims_), addressing_, combine);
   }
 
  private:
-  Value at_;
+  const Op* op_;
+  Value lone_index_, at_;
   Dims dims_;
   Addressing addressing_;
 };

@@ -97,6 +97,12 @@ def _narrow_sums(device: str) -> torch.Tensor:
     return torch.cat([result.flatten(), result.histc(8, -2, 2)])
 
 
+def _even_scatters(device: str) -> torch.Tensor:
+    order = torch.randint(8, (256,)).to(device).argsort(stable=True)
+    rows = torch.randint(8, (256, 128)).bfloat16().to(device)
+    return rows[:128].index_add(0, order // 2, rows.index_copy(0, order, rows)).float()
+
+
 def _profile() -> str:
     with tempfile.TemporaryDirectory() as folder:
         with torch.profiler.profile() as profile:
@@ -131,6 +137,7 @@ FORMS = {
     "blocked logits": _compared(_blocked_logits, 1e-3),
     "a sliding window": _compared(_sliding_window, 2e-3),
     "narrow sums": _compared(_narrow_sums, 0),
+    "even scatters": _compared(_even_scatters, 0),
     "the profiler": _profile,
 }
 

@@ -1,6 +1,7 @@
 """The hand-written JAX, given the algorithms that torch_tpu chooses for a TPU.
 
 It shows how much of a difference comes from those, and how much from the rest of the translation.
+It also pads a lone query to a tile, which libtpu prices as faster.
 """
 
 from collections.abc import Iterator

@@ -23,10 +23,10 @@ def order_of(length, device):
     return torch.randint(4, (length,)).to(device).argsort(stable=True)
 
 
-def written(write, places, each, device, divisor=None, dtype=torch.float32):
+def written(write, places, each, device, divisor=None):
     at = order_of(places * each, device)
     at = at if each == 1 else at // (divisor or each)
-    x, rows = (torch.randn(length, 5).to(device, dtype) for length in (places, len(at)))
+    x, rows = (torch.randn(length, 5).to(device) for length in (places, len(at)))
     return write(x, at, rows)
 
 

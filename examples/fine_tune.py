@@ -8,8 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-from torch_tpu.integrations import safetensors
-from torch_tpu.integrations.transformers import RandomStateCallback
+import torch_tpu.integrations.transformers
 
 MODEL = "distilbert/distilgpt2"
 LENGTH = 32
@@ -29,7 +28,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()
 
-    safetensors.enable()
+    torch_tpu.integrations.transformers.enable()
     adapter = LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, fan_in_fan_out=True)
     trainer = Trainer(
         get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), adapter),
@@ -43,7 +42,6 @@ def main() -> None:
             save_steps=10,
         ),
         train_dataset=rows_of(args.text.read_text()),
-        callbacks=[RandomStateCallback()],
     )
     trainer.train(resume_from_checkpoint=any(args.output.glob("checkpoint-*")))
     print(f"Trained on {trainer.args.device} to step {trainer.state.global_step}")

@@ -16,7 +16,10 @@ import torch_tpu
 MODULES = [
     "torch_tpu",
     "torch_tpu_exported",
-    *(f"torch_tpu.integrations.{name}" for name in ("lightning", "safetensors", "transformers")),
+    *(
+        f"torch_tpu.integrations.{name}"
+        for name in ("accelerate", "lightning", "safetensors", "transformers")
+    ),
     "torch.tpu",
     *(f"torch.tpu.{name}" for name in ("amp", "distributed", "memory", "pallas", "random")),
 ]

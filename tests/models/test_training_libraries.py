@@ -8,32 +8,21 @@ import safetensors.torch
 import torch
 import transformers
 from support import assert_matches, count
+from tiny_gpt2 import language_model, weights
 from torch.utils.data import DataLoader
 
 from torch_tpu import _C
+from torch_tpu._patches import registry
 from torch_tpu.integrations import safetensors as safetensors_shim
 from torch_tpu.integrations.lightning import TPUStrategy
-from torch_tpu.integrations.transformers import RandomStateCallback
+from torch_tpu.integrations.transformers import RandomStateCallback, enable
 
 STEPS, SAVED_AT, BATCH = 8, 3, 4
-DROPOUTS = ["resid_pdrop", "embd_pdrop", "attn_pdrop"]
-
-
-def language_model(dropout):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 64, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 8}
-    tokens = {"bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.GPT2Config(**sizes, **tokens, **dict.fromkeys(DROPOUTS, dropout))
-    return transformers.GPT2LMHeadModel(config)
 
 
 def dataset():
     rows = torch.randint(64, (6 * BATCH, 8), generator=torch.Generator().manual_seed(0))
     return [{"input_ids": row, "labels": row} for row in rows]
-
-
-def weights(model):
-    return {name: p.detach().cpu() for name, p in model.named_parameters() if p.requires_grad}
 
 
 def forget_accelerate_state():
@@ -49,7 +38,7 @@ class Counts(transformers.TrainerCallback):
         self.launches.append(count("launches"))
 
 
-def run_trainer(folder, dropout, lora, resume=None, counts=None, **options):
+def run_trainer(folder, dropout, lora, resume=None, counts=None, callback=True, **options):
     forget_accelerate_state()
     model = language_model(dropout)
     if lora:
@@ -63,7 +52,7 @@ def run_trainer(folder, dropout, lora, resume=None, counts=None, **options):
         disable_tqdm=True,
         **defaults | options,
     )
-    callbacks = [RandomStateCallback(), counts or Counts()]
+    callbacks = [RandomStateCallback()] * callback + [counts or Counts()]
     trainer = transformers.Trainer(model, arguments, train_dataset=dataset(), callbacks=callbacks)
     trainer.train(resume and str(resume))
     assert model.device.type == ("cpu" if options.get("use_cpu") else "tpu")
@@ -99,6 +88,27 @@ def test_trainer_resumes_with_the_same_dropout(lora, saved_at, tmp_path, shim):
     resumed, again = run_trainer(tmp_path, 0.3, lora, tmp_path / f"checkpoint-{saved_at}")
     assert again == losses
     assert_matches(weights(resumed), weights(model), rtol=0, atol=0)
+
+
+@pytest.fixture
+def undo_enable(monkeypatch):
+    monkeypatch.setattr(registry, "applied", list(registry.applied))
+    for owner, names in {
+        safetensors.torch: ["safe_open"],
+        accelerate.PartialState: ["_prepare_backend", "set_device"],
+        transformers.Trainer: ["_save_rng_state", "_load_rng_state"],
+    }.items():
+        for name in names:
+            monkeypatch.setattr(owner, name, getattr(owner, name))
+
+
+def test_enable_resumes_from_the_callbacks_checkpoint_and_from_its_own(tmp_path, undo_enable):
+    _, losses = run_trainer(tmp_path, 0.3, True)
+    enable()
+    for saved_at in (SAVED_AT, 2 * SAVED_AT):  # the first run writes the second checkpoint again
+        resume = tmp_path / f"checkpoint-{saved_at}"
+        assert (resume / "tpu_rng_state_0.pth").exists() == (saved_at > SAVED_AT)
+        assert run_trainer(tmp_path, 0.3, True, resume, callback=False)[1] == losses
 
 
 @pytest.mark.parametrize(
@@ -180,6 +190,9 @@ def test_lightning(tmp_path):
     assert module.losses == pytest.approx(expected.losses, 1e-5)
 
     whole = run_lightning(tmp_path, 0.3, strategy=TPUStrategy())
+    first_version = torch.load(tmp_path / "epoch=0.ckpt")
+    assert first_version.pop("tpu_rng_states_of_other_ranks") == []
+    torch.save(first_version, tmp_path / "epoch=0.ckpt")
     resumed = run_lightning(tmp_path, 0.3, tmp_path / "epoch=0.ckpt", strategy=TPUStrategy())
     assert resumed.losses == whole.losses[6:]
     assert_matches(weights(resumed), weights(whole), rtol=0, atol=0)

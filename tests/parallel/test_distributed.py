@@ -199,50 +199,6 @@ def test_one_process_estimates_its_share_of_a_slice(chips, compiler):
     assert 3 * 16 * layer / chips < peak < 5 * 16 * layer / chips + 8 * layer
 
 
-def test_accelerate_says_why_it_stops():
-    source = """
-        import accelerate, pytest
-        with pytest.raises(RuntimeError, match="would train a copy of its own"):
-            accelerate.Accelerator()
-        print(1)
-    """
-    assert script_result(source, WORLD_SIZE=2, RANK=0, LOCAL_RANK=0)
-
-
-@full
-def test_trainer_and_accelerate_train_as_one_job(tmp_path):
-    source = f"""
-        import accelerate, transformers
-        dist.init_process_group("tpu_dist")
-
-        def assert_one_model(model):
-            weights = torch.cat([p.detach().flatten() for p in model.parameters()])
-            assert weights.is_tpu
-            both = weights.new_empty(2, len(weights))
-            dist.all_gather_into_tensor(both, weights)
-            assert torch.equal(*both)
-
-        torch.manual_seed(dist.get_rank())
-        accelerator, layer = accelerate.Accelerator(cpu=True), torch.nn.Linear(3, 1)
-        layer, optimizer = accelerator.prepare(layer, torch.optim.SGD(layer.parameters(), 1))
-        accelerator.backward(layer(torch.randn(3).to(accelerator.device)).sum())
-        optimizer.step()
-        assert_one_model(layer)
-
-        config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9)
-        model = transformers.GPT2LMHeadModel(config)
-        data = [dict(input_ids=x, labels=x) for x in torch.randint(9, (16, 5))]
-        arguments = transformers.TrainingArguments(
-            "{tmp_path}", per_device_train_batch_size=2, num_train_epochs=1, save_strategy="no",
-            use_cpu=True,
-        )
-        assert transformers.Trainer(model, arguments, train_dataset=data).train().global_step == 4
-        assert_one_model(model)
-    """
-    settings = {"ACCELERATE_TORCH_DEVICE": "tpu"}
-    finish_script(torchrun(2, script(tmp_path, source), **settings))
-
-
 @full
 def test_the_example():
     lines = finish_script(torchrun(2, ROOT / "examples" / "sharded.py")).stdout.splitlines()

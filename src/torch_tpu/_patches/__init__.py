@@ -8,7 +8,15 @@ import sys
 
 import torch
 
-from torch_tpu._patches import accelerate, data_parallel, defaults, lightning, profiler, tensors
+from torch_tpu._patches import (
+    accelerate,
+    data_parallel,
+    defaults,
+    lightning,
+    profiler,
+    tensors,
+    trainer,
+)
 from torch_tpu._patches.registry import Patch, apply
 from torch_tpu._runtime import imports
 
@@ -111,7 +119,28 @@ ACCELERATE = Patch(
     "The check that Accelerate's ranks train one model",
     "It knows no distributed backend for this device, and then takes every rank to be alone.",
     {"accelerate.state:PartialState.__init__": accelerate.refuse_lone_ranks},
-    needs=("accelerate.state:PartialState._shared_state",),
+    needs=(
+        "accelerate.state:PartialState._shared_state",
+        "accelerate.state:PartialState._prepare_backend",
+    ),
+)
+#: Applied by `torch_tpu.integrations.accelerate`.
+ACCELERATE_JOBS = Patch(
+    "Accelerate across the ranks of a job",
+    "Its distributed modes, and their devices, are a fixed list.",
+    {
+        "accelerate.state:PartialState._prepare_backend": accelerate.join_the_job,
+        "accelerate.state:PartialState.set_device": accelerate.take_the_ranks_device,
+    },
+)
+#: Applied by `torch_tpu.integrations.transformers`.
+TRAINER = Patch(
+    "The device's random state in Trainer's checkpoints",
+    "It saves that of a fixed list of devices, and a callback's state only on the first rank.",
+    {
+        "transformers:Trainer._save_rng_state": trainer.save_ours_too,
+        "transformers:Trainer._load_rng_state": trainer.load_ours_too,
+    },
 )
 #: Applied by `torch_tpu.integrations.lightning`.
 LIGHTNING = Patch(

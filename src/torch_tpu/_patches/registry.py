@@ -34,7 +34,9 @@ def _owner_and_name(target: str) -> tuple[Any, str]:
 
 
 def apply(patch: Patch) -> None:
-    """Replaces all of its functions, or else none, with a warning."""
+    """Replaces all of its functions, or else none, with a warning. Again, it does nothing."""
+    if patch in applied:
+        return
     replaced = []
     try:
         for name in patch.needs:

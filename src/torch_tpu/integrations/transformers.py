@@ -2,15 +2,26 @@
 
 from typing import Any
 
-import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
-from torch_tpu import tpu
+from torch_tpu import _patches, tpu
+from torch_tpu._patches.trainer import restore_from_callback
+from torch_tpu.integrations import accelerate, safetensors
+
+
+def enable() -> None:
+    """Has Trainer train as one job, and resume as it does on CUDA.
+
+    Call it before `TrainingArguments`.
+    """
+    accelerate.enable()
+    safetensors.enable()
+    _patches.apply(_patches.TRAINER)
 
 
 class RandomStateCallback(TrainerCallback, ExportableState):
-    """Keeps the device's random state in each checkpoint, as Trainer does for CUDA.
+    """Keeps the first rank's random state in each checkpoint. `enable` keeps every rank's.
 
     It is stored in hex in `trainer_state.json`, under this class's name.
     """
@@ -25,5 +36,4 @@ class RandomStateCallback(TrainerCallback, ExportableState):
         stored: Any = state.stateful_callbacks
         saved = stored.setdefault(type(self).__name__, self.state())
         if state.global_step > 0:
-            rng_state = bytes.fromhex(saved["attributes"]["rng_state"])
-            tpu.set_rng_state(torch.tensor(list(rng_state), dtype=torch.uint8, device="cpu"))
+            restore_from_callback(saved)

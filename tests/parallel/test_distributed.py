@@ -87,6 +87,14 @@ def test_a_checkpoint_of_four_ranks_resumes_on_two(transport, tmp_path):
 
 
 @full
+def test_a_job_killed_during_an_asynchronous_save_resumes_on_fewer_ranks(tmp_path):
+    _, stderr = torchrun(4, "-m", "ranks", tmp_path, "die-while-saving").communicate(timeout=900)
+    assert "SIGKILL" in stderr
+    assert list(tmp_path.glob("step-5/*.distcp"))
+    run_checks("host", 2, ["resume"], tmp_path)
+
+
+@full
 def test_two_nodes_that_share_a_disk_cache(tmp_path):
     cache = tmp_path / "cache"
     for attempt in ("cold", "warm"):

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import signal
 import threading
 
 import torch
@@ -119,6 +121,10 @@ def train(kind, way, _folder):
     assert_matches(mean_over_ranks(losses), expected_losses(), rtol=1e-4, atol=0)
 
 
+def state_of(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
 def save(folder):
     model, share, shares = parallel("fsdp")
     optimizer = optimizer_of(model)
@@ -130,15 +136,39 @@ def save(folder):
     ]
     whole = 3 * sum(p.nbytes for p in transformer().parameters())
     assert sum(x.to_local().untyped_storage().nbytes() for x in held) == whole // shares
-    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-    checkpoint.save(state, checkpoint_id=folder / "checkpoint")
+    checkpoint.save(state_of(model, optimizer), checkpoint_id=folder / "step-3")
+
+
+class PreemptedWriter(checkpoint.FileSystemWriter):
+    def write_data(self, *args):
+        super().write_data(*args).wait()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_while_saving(folder):
+    """Training goes on during each save. That of step 3 finishes, and that of step 5 does not."""
+    model, share, shares = parallel("fsdp")
+    optimizer, group = optimizer_of(model), dist.new_group(backend="gloo")
+    writers, saving = {3: checkpoint.FileSystemWriter, 5: PreemptedWriter}, None
+    for number in range(STEPS):
+        if number in writers:
+            if saving:
+                saving.result()
+            saving = checkpoint.async_save(
+                state_of(model, optimizer),
+                storage_writer=writers[number](folder / f"step-{number}"),
+                process_group=group,
+            )
+        step(model, optimizer, number, "tpu", share, shares).item()
+    saving.result()
 
 
 def resume(folder):
     model, share, shares = parallel("fsdp")
     optimizer = optimizer_of(model)
-    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-    checkpoint.load(state, checkpoint_id=folder / "checkpoint")
+    state = state_of(model, optimizer)
+    last_whole = max(folder.glob("step-*/.metadata")).parent
+    checkpoint.load(state, checkpoint_id=last_whole)
     set_state_dict(
         model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
@@ -146,7 +176,7 @@ def resume(folder):
     assert_matches(mean_over_ranks(losses), expected_losses()[3:], rtol=1e-4, atol=0)
 
 
-CHECKS = {"save": save, "resume": resume} | {
+CHECKS = {"save": save, "die-while-saving": die_while_saving, "resume": resume} | {
     f"{kind}-{way}": functools.partial(train, kind, way)
     for kind in ("ddp", "fsdp", "tp", "mesh")
     for way in ("eager", "compiled", "fused")

@@ -34,7 +34,7 @@ def _owner_and_name(target: str) -> tuple[Any, str]:
 
 
 def apply(patch: Patch) -> None:
-    """Replaces all of its functions, or else none, with a warning. Again, it does nothing."""
+    """Replaces all of its functions once, or else none, with a warning."""
     if patch in applied:
         return
     replaced = []

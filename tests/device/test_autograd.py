@@ -74,6 +74,17 @@ def test_a_custom_function_passes_gradcheck():
     assert torch.autograd.gradgradcheck(Cube.apply, x)
 
 
+def test_batch_norm_passes_gradcheck():
+    def normalize(x, weight, bias):
+        return F.batch_norm(x, None, None, weight, bias, training=True)
+
+    shapes = [(2, 3, 4), 3, 3]
+    inputs = [torch.randn(each, dtype=torch.float64).to(DEVICE).requires_grad_() for each in shapes]
+    assert torch.autograd.gradcheck(normalize, inputs, fast_mode=True)
+    # XLA fuses the subtraction that compares two runs with the last product of one of them.
+    assert torch.autograd.gradgradcheck(normalize, inputs, fast_mode=True, nondet_tol=1e-12)
+
+
 def test_a_gradient_penalty():
     def program(device):
         critic = torch.nn.Sequential(

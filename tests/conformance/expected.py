@@ -13,6 +13,8 @@ class Failure(NamedTuple):
     target: str = "*"
     #: Whether it fails only without XLA's optimisation of machine code.
     only_quick: bool = False
+    #: Whether it passes with inputs as constants.
+    unless_folded: bool = False
 
 
 _LIMITS = "At poles and infinities we give the limit, where the CPU gives NaN or rounding noise."
@@ -64,7 +66,9 @@ FAILURES = [
         "__rpow__",
         "complex64",
         "backward",
-        "One sum of large powers is 2.1e-6 off, since `exp` magnifies its argument's rounding.",
+        "One sum of large powers is 2.1e-6 off, since `exp` magnifies its argument's rounding. "
+        "It passes with inputs as constants.",
+        unless_folded=True,
     ),
     Failure(
         "logcumsumexp",
@@ -142,6 +146,7 @@ def expected_failures(case, stage="plugin", quick=True):
         if case.name in failure.names.split() and _lists(failure.dtypes, case.dtype)
         if _lists(failure.target, "tpu" if stage in ("strict", "v5e") else "cpu")
         if quick or not failure.only_quick
+        if stage != "constants" or not failure.unless_folded
         for aspect in failure.aspects.split(", ")
     }
 

@@ -123,6 +123,15 @@ def test_an_unexpected_pass_and_an_unlisted_fallback_are_surprises():
     )
 
 
+def test_a_case_that_passes_when_folded_is_held_to_that():
+    case = Case("op", "__rpow__", "complex64")
+    passed = {"trials": {"forward": 1, "backward": 1}, "failures": {}}
+    failed = passed | {"failures": {"backward": "not close"}}
+    assert not surprises(case, passed, "constants")
+    assert surprises(case, failed, "constants")
+    assert surprises(case, passed, "plugin")
+
+
 @pytest.mark.full
 def test_a_crashed_worker_costs_one_case():
     options = {"limit": 1, "variants": 0}

@@ -6,7 +6,7 @@ import torch
 
 from conformance import bounded, foreach, modules, operators, optimizers
 from conformance.expected import expected_failures
-from conformance.running import run_trials
+from conformance.running import GROUP, LARGE_GROUP, run_trials
 from conformance.trial import Limit
 from torch_tpu import _C
 
@@ -26,6 +26,10 @@ class Case(NamedTuple):
         kind = self.database, self.dtype
         return kind == ("op", "float32") and not expected_failures(self) & {"*", "forward"}
 
+    def _group_size(self):
+        # XLA's CPU compiler takes over 15 minutes for all of histogramdd's samples as one program.
+        return LARGE_GROUP if self.database == "op" and self.name != "histogramdd" else GROUP
+
     def run(self, limit, variants=0, most_seconds=None, stage="plugin"):
         """`limit` samples forward and backward, or all; `variants` in each of the other ways."""
         _C.forget_sizes()
@@ -37,7 +41,8 @@ class Case(NamedTuple):
             outcome = run_trials(operators.traced_trials(self.name, dtype, limit))
         else:
             trials = DATABASES[self.database].trials(self.name, dtype, limit, variants)
-            outcome = run_trials(trials, most_seconds, as_constants=stage == "constants")
+            together = self._group_size() if (stage, most_seconds) == ("plugin", None) else GROUP
+            outcome = run_trials(trials, most_seconds, stage == "constants", together)
         outcome.samples = limit.most if limit.left_some_out else None
         return outcome
 

@@ -15,7 +15,10 @@ from conformance.comparison import compare_strides, compare_values
 from conformance.trial import Place
 from torch_tpu import _C
 
+#: How many trials run together.
 GROUP = 16
+#: For small programs with inputs as arguments. They have much in common, and compile sooner as one.
+LARGE_GROUP = 128
 #: The aspects whose results must also have the CPU's strides.
 STRIDED = ("forward", "noncontiguous")
 
@@ -151,13 +154,13 @@ def _run_together(runs, most_seconds):
 PROGRESS_LISTENERS = []
 
 
-def run_trials(trials, most_seconds=None, as_constants=False):
+def run_trials(trials, most_seconds=None, as_constants=False, together=GROUP):
     """`most_seconds` limits the time that the programs of one trial may take to compile."""
     outcome = Outcome()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trials = iter(trials)
-        while runs := [Run(trial, as_constants) for trial in itertools.islice(trials, GROUP)]:
+        while runs := [Run(trial, as_constants) for trial in itertools.islice(trials, together)]:
             groups = [[run] for run in runs if run.raised]
             groups.append([run for run in runs if run.aspects and not run.raised])
             for group in filter(None, groups):

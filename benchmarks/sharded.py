@@ -22,6 +22,8 @@ class Job:
     recompute_every: int = 1
     #: Whether every fourth keeps its attention's output, by selective checkpointing.
     keeps_attention: bool = False
+    #: Whether each layer's input waits on the host, by `save_on_cpu`.
+    offloads: bool = False
 
 
 JOBS = {
@@ -39,7 +41,7 @@ JOBS = {
 
 def sharded_model(job: Job) -> Any:
     import torch
-    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import Replicate, Shard, parallel
@@ -85,6 +87,8 @@ def sharded_model(job: Job) -> Any:
         if index % job.recompute_every == 0:
             keeps = job.keeps_attention and index % 4 == 1
             layers[index] = checkpoint_wrapper(layer, **selective if keeps else {})
+        if job.offloads:
+            layers[index] = offload_wrapper(layers[index])
         shard(layers[index])
     shard(model.model.embed_tokens)
     return shard(model).to_empty(device="tpu")

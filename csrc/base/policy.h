@@ -41,6 +41,8 @@ inline constexpr size_t kMostStagedBytes = 1 << 16;
 inline constexpr size_t kSmallStorageBytes = 1 << 20;
 /// More arguments than this go to a TPU as one tuple, as they do from JAX.
 inline constexpr size_t kMostUntupledArguments = 2000;
+/// A smaller tensor that is offloaded stays on the device. Its copies would cost more than it does.
+inline constexpr int64_t kFewestOffloadedBytes = 1 << 16;
 
 // Collectives.
 
@@ -56,6 +58,11 @@ inline constexpr int64_t kLargeWeightBytes = 1 << 20;
 /// An uneven all-to-all of more rows than the second, narrower than the first, goes by slices,
 /// whose sizes are part of its programs. Its indices would outweigh its elements.
 inline constexpr int64_t kNarrowestIndexedRow = 16, kMostNarrowRows = 1 << 14;
+/// A smaller message goes through the host, which needs no program for its shape.
+inline constexpr int64_t kFewestMessageBytes = 1 << 14;
+/// A message waits this long for its device to be out of a collective, and then goes through the
+/// host. That collective may be waiting for a rank that needs the message.
+inline constexpr std::chrono::milliseconds kMessagePatience{20};
 /// After this many steps in a row whose ranks differed, the user is told.
 inline constexpr int kUnfusedSteps = 8;
 
@@ -76,6 +83,8 @@ inline constexpr int64_t kFewestKernelRows = 128;
 inline constexpr size_t kMostAssumptions = 6;
 /// A scatter that names each place this often, as a token's experts do, may be as many gathers.
 inline constexpr int64_t kMostGathers = 16;
+/// From this many chunks of one tensor on, `cat` rearranges that tensor, and reads no chunk.
+inline constexpr size_t kFewestJoinedChunks = 4;
 /// A softmax over fewer words has its logits held whole.
 inline constexpr int64_t kFewestBlockedWords = 16384;
 /// The tokens in a block of logits. Each block reads and writes the weight's gradient in float32,

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "hlo/placement.h"
 #include "ops/kernels.h"
 
 namespace torch_tpu::bounds {
@@ -132,10 +133,9 @@ Values Rewriter::rewrite(const Instruction& instruction) {
       {ops::kKernelCall, &Rewriter::kernel},
   };
   const auto rule = kRules.find(instruction.op);
-  require(instruction.elementwise || rule != kRules.end(), instruction.op, " takes no bounds");
-  if (instruction.elementwise || rule->second == nullptr) {
-    return copy(instruction, operands(instruction));
-  }
+  const bool is_plain = instruction.elementwise || is_placement(instruction);
+  require(is_plain || rule != kRules.end(), instruction.op, " takes no bounds");
+  if (is_plain || rule->second == nullptr) return copy(instruction, operands(instruction));
   return (this->*rule->second)(instruction);
 }
 

@@ -43,16 +43,6 @@ int64_t row_of(const TensorVector& tensors) {
   return row;
 }
 
-// One vector, in which each part is lengthened to `length`.
-Tensor joined(const TensorVector& parts, int64_t length) {
-  TensorVector pieces;
-  for (const Tensor& part : parts) {
-    pieces.push_back(part.flatten());
-    if (part.numel() < length) pieces.push_back(part.new_zeros({length - part.numel()}));
-  }
-  return at::cat(pieces);
-}
-
 void assign_parts(const TensorVector& parts, const Tensor& all) {
   const Tensor rows = all.reshape({std::ssize(parts), all.numel() / std::ssize(parts)});
   for (int64_t i = 0; i < std::ssize(parts); ++i)
@@ -84,82 +74,92 @@ class Backend final : public c10d::Backend {
   const std::string getBackendName() const override { return "tpu_dist"; }
   void shutdown() override { group_.launch_deferred(false); }
   void startCoalescing() override {}
-  WorkPointer endCoalescing() override { return finished({}); }
+  WorkPointer endCoalescing() override { return recorded({}); }
 
   WorkPointer barrier(const c10d::BarrierOptions& /*options*/) override {
     group_.barrier();
-    return finished({});
+    return recorded({});
   }
 
   WorkPointer broadcast(TensorVector& tensors, const c10d::BroadcastOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     // The root writes too, so that all ranks have one program in spmd_safe.
     assign(only(tensors), group_.broadcast(tensors[0].detach(), options.rootRank));
-    return finished(tensors);
+    return recorded(tensors, call.put_off);
   }
 
   WorkPointer allreduce(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     assign(only(tensors), group_.all_reduce(tensors[0].detach(), options.reduceOp));
-    return finished(tensors);
+    return recorded(tensors, call.put_off);
   }
 
   WorkPointer allreduce_coalesced(TensorVector& tensors,
                                   const c10d::AllreduceCoalescedOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     for (const Tensor& x : tensors) assign(x, group_.all_reduce(x.detach(), options.reduceOp));
-    return finished(tensors);
+    return recorded(tensors, call.put_off);
   }
 
   WorkPointer reduce(TensorVector& tensors, const c10d::ReduceOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     return differing_by_rank(only(tensors), [&] {
       const Tensor result = group_.all_reduce(tensors[0].detach(), options.reduceOp);
       if (rank_ == options.rootRank) assign(tensors[0], result);
-      return finished(tensors);
+      return recorded(tensors, call.put_off);
     });
   }
 
   WorkPointer _allgather_base(Tensor& output, Tensor& input,
-                              const c10d::AllgatherOptions& /*options*/) override {
+                              const c10d::AllgatherOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     check_whole(output, input);
     assign(output, group_.all_gather(input.detach()));
-    return finished({output});
+    return recorded({output}, call.put_off);
   }
 
   WorkPointer allgather_into_tensor_coalesced(TensorVector& outputs, TensorVector& inputs,
                                               const c10d::AllgatherOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     for (size_t i = 0; i < inputs.size(); ++i) _allgather_base(outputs.at(i), inputs[i], options);
-    return finished(outputs);
+    return recorded(outputs, call.put_off);
   }
 
   WorkPointer allgather(TensorLists& outputs, TensorVector& inputs,
-                        const c10d::AllgatherOptions& /*options*/) override {
+                        const c10d::AllgatherOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     const int64_t longest = check_parts(only(outputs), only(inputs));
     assign_parts(outputs[0], group_.all_gather(joined({inputs[0].detach()}, longest)));
-    return finished(outputs[0]);
+    return recorded(outputs[0], call.put_off);
   }
 
   WorkPointer allgather_coalesced(TensorLists& outputs, TensorVector& inputs,
                                   const c10d::AllgatherOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     for (size_t i = 0; i < inputs.size(); ++i) {
       TensorLists column(1);
       for (const TensorVector& of_rank : outputs) column[0].push_back(of_rank.at(i));
       TensorVector input{inputs[i]};
       allgather(column, input, options);
     }
-    return finished({});
+    return recorded({}, call.put_off);
   }
 
   WorkPointer gather(TensorLists& outputs, TensorVector& inputs,
                      const c10d::GatherOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     return differing_by_rank(only(inputs), [&] {
       const Tensor all = group_.all_gather(inputs[0].detach());
-      if (rank_ != options.rootRank) return finished({});
+      if (rank_ != options.rootRank) return recorded({}, call.put_off);
       check_equal_parts(only(outputs), inputs[0]);
       assign_parts(outputs[0], all);
-      return finished(outputs[0]);
+      return recorded(outputs[0], call.put_off);
     });
   }
 
   WorkPointer scatter(TensorVector& outputs, TensorLists& inputs,
                       const c10d::ScatterOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     const Tensor& output = only(outputs);
     const at::NoGradGuard unseen;
     return differing_by_rank(output, [&] {
@@ -167,34 +167,38 @@ class Backend final : public c10d::Backend {
       const Tensor parts = rank_ == options.rootRank ? joined(inputs[0], output.numel())
                                                      : output.new_zeros({size_ * output.numel()});
       assign(output, group_.all_to_all(parts).view({size_, output.numel()})[options.rootRank]);
-      return finished(outputs);
+      return recorded(outputs, call.put_off);
     });
   }
 
   WorkPointer _reduce_scatter_base(Tensor& output, Tensor& input,
                                    const c10d::ReduceScatterOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     check_whole(input, output);
     assign(output, group_.reduce_scatter(input.detach(), options.reduceOp));
-    return finished({output});
+    return recorded({output}, call.put_off);
   }
 
   WorkPointer reduce_scatter_tensor_coalesced(TensorVector& outputs, TensorVector& inputs,
                                               const c10d::ReduceScatterOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     for (size_t i = 0; i < inputs.size(); ++i)
       _reduce_scatter_base(outputs.at(i), inputs[i], options);
-    return finished(outputs);
+    return recorded(outputs, call.put_off);
   }
 
   WorkPointer reduce_scatter(TensorVector& outputs, TensorLists& inputs,
                              const c10d::ReduceScatterOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     const at::NoGradGuard unseen;
     const int64_t longest = check_parts(only(inputs), only(outputs));
     assign_parts(outputs, group_.reduce_scatter(joined(inputs[0], longest), options.reduceOp));
-    return finished(outputs);
+    return recorded(outputs, call.put_off);
   }
 
   WorkPointer alltoall(TensorVector& outputs, TensorVector& inputs,
-                       const c10d::AllToAllOptions& /*options*/) override {
+                       const c10d::AllToAllOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     const at::NoGradGuard unseen;
     for (const TensorVector* parts : {&outputs, &inputs}) check_list(*parts, inputs.at(0));
     return differing_by_rank(inputs[0], [&] {
@@ -203,19 +207,20 @@ class Backend final : public c10d::Backend {
                                            std::gcd(row_of(inputs), row_of(outputs)));
       const TensorVector parts = all.flatten().split_with_sizes(counts);
       for (size_t i = 0; i < parts.size(); ++i) assign(outputs[i], parts[i]);
-      return finished(outputs);
+      return recorded(outputs, call.put_off);
     });
   }
 
   WorkPointer alltoall_base(Tensor& output, Tensor& input, std::vector<int64_t>& output_sizes,
                             std::vector<int64_t>& input_sizes,
-                            const c10d::AllToAllOptions& /*options*/) override {
+                            const c10d::AllToAllOptions& options) override {
+    const Asynchronous call(options.asyncOp);
     check_alike(output, input);
     c10d::checkSplitSizes(input_sizes, input, size_);
     c10d::checkSplitSizes(output_sizes, output, size_);
     if (output_sizes.empty() && input_sizes.empty() && output.numel() == input.numel()) {
       assign(output, group_.all_to_all(input.detach()));
-      return finished({output});
+      return recorded({output}, call.put_off);
     }
     const auto counts = [&](const Tensor& x, const std::vector<int64_t>& sizes) {
       std::vector<int64_t> rows = sizes.empty() ? std::vector(size_, x.size(0) / size_) : sizes;
@@ -228,21 +233,21 @@ class Backend final : public c10d::Backend {
     return differing_by_rank(input, [&] {
       assign(output, group_.all_to_all(input.detach(), counts(input, input_sizes),
                                        counts(output, output_sizes), row_of({input, output})));
-      return finished({output});
+      return recorded({output}, call.put_off);
     });
   }
 
   WorkPointer send(TensorVector& tensors, int to, int tag) override {
-    return differing_by_rank(
-        only(tensors), [&] { return sending(group_.channel(), tensors[0].detach(), to, tag); });
+    return differing_by_rank(only(tensors),
+                             [&] { return group_.messages().send(tensors[0].detach(), to, tag); });
   }
   WorkPointer recv(TensorVector& tensors, int from, int tag) override {
     return differing_by_rank(only(tensors),
-                             [&] { return receiving(group_.channel(), tensors[0], from, tag); });
+                             [&] { return group_.messages().receive(tensors[0], from, tag); });
   }
   WorkPointer recvAnysource(TensorVector& tensors, int tag) override {
     return differing_by_rank(
-        only(tensors), [&] { return receiving(group_.channel(), tensors[0], std::nullopt, tag); });
+        only(tensors), [&] { return group_.messages().receive(tensors[0], std::nullopt, tag); });
   }
 
  private:

@@ -6,9 +6,6 @@
 namespace torch_tpu::distributed {
 namespace {
 
-// A message is a header under the user's tag, and then its bytes under a tag of their own.
-constexpr int kFirstOwnTag = 1 << 30, kOwnTags = 1 << 29, kMeetingTag = kFirstOwnTag + kOwnTags;
-
 std::string disagreement(c10d::Backend& gloo, const std::string& description) {
   constexpr int64_t kLength = 240;
   std::string own = description;
@@ -74,9 +71,9 @@ ops::Proposal Channel::meet(const ops::Proposal& own, int64_t abandoned,
                             const std::string& description) {
   while (true) {
     ops::Proposal met = own;
-    const uint64_t id = ((Digest().add(name_).high + ++rendezvous_count_) & 0x3fffffff) + 1;
+    const int id = launch_id(Digest().add(name_).high + ++rendezvous_count_);
     // An id from a later meeting for the same launch would not reach all of its ranks.
-    if (met.launch_id == 0) met.launch_id = static_cast<int>(id);
+    if (met.launch_id == 0) met.launch_id = id;
     // A receive that is waited for with a shorter timeout would close Gloo's connections.
     attempt(
         [&](const Patience& patience) {
@@ -100,27 +97,6 @@ at::Tensor Channel::gather(const std::vector<int64_t>& numbers) const {
   at::Tensor all = at::empty({gloo_->getSize() * mine.numel()}, at::kLong);
   gloo_->_allgather_base(all, mine)->wait();
   return all.view({gloo_->getSize(), -1});
-}
-
-std::vector<c10::intrusive_ptr<c10d::Work>> Channel::send(const at::Tensor& x, int to, int tag) {
-  TORCH_CHECK_VALUE(tag >= 0 && tag < kFirstOwnTag, "tag must be from 0 to ", kFirstOwnTag - 1);
-  const int own_tag = kFirstOwnTag + (sent_++ & (kOwnTags - 1));
-  std::vector bytes{host_bytes(x)};
-  std::vector header{at::tensor({bytes[0].numel(), int64_t{own_tag}, int64_t{gloo_->getRank()}})};
-  return {gloo_->send(header, to, tag), gloo_->send(bytes, to, own_tag)};
-}
-
-std::future<Channel::Message> Channel::receive(std::optional<int> from, int tag) {
-  std::vector header{at::empty({3}, at::kLong)};
-  const auto arrival = from ? gloo_->recv(header, *from, tag) : gloo_->recvAnysource(header, tag);
-  // The sender's wait ends only once the bytes have been asked for.
-  return in_background([gloo = gloo_, arrival, header = header[0]] {
-    arrival->wait();
-    const auto* fields = header.const_data_ptr<int64_t>();
-    std::vector bytes{at::empty({fields[0]}, at::kByte)};
-    gloo->recv(bytes, static_cast<int>(fields[2]), static_cast<int>(fields[1]))->wait();
-    return Message{bytes[0], static_cast<int>(fields[2])};
-  });
 }
 
 }  // namespace torch_tpu::distributed

@@ -2,8 +2,6 @@
 // size.
 #pragma once
 
-#include <atomic>
-#include <future>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "base/interruption.h"
@@ -17,6 +15,11 @@ class Channel {
           std::chrono::milliseconds timeout)
       : gloo_(std::move(gloo)), name_(std::move(name)), timeout_(timeout) {}
 
+  /// Gloo's tags are the user's up to the first of these, and then those of messages.
+  static constexpr int kFirstOwnTag = 1 << 30, kMeetingTag = kFirstOwnTag + (1 << 29);
+  static int launch_id(uint64_t bits) { return static_cast<int>(bits & 0x3fffffff) + 1; }
+
+  const std::string& name() const { return name_; }
   c10d::Backend& gloo() const { return *gloo_; }
   std::chrono::milliseconds timeout() const { return timeout_; }
 
@@ -34,15 +37,6 @@ class Channel {
   void wait(const std::function<c10::intrusive_ptr<c10d::Work>()>& work,
             const std::string& purpose);
 
-  /// These do not wait, and may be matched in any order. They take and give tensors on the host.
-  std::vector<c10::intrusive_ptr<c10d::Work>> send(const at::Tensor& x, int to, int tag);
-  struct Message {
-    at::Tensor bytes;
-    int source;
-  };
-  /// With no source, from any.
-  std::future<Message> receive(std::optional<int> from, int tag);
-
  private:
   /// Calls `work`, as `wait` does.
   void attempt(const std::function<void(const Patience&)>& work, const std::string& purpose);
@@ -51,7 +45,6 @@ class Channel {
   std::string name_, failure_;
   std::chrono::milliseconds timeout_;
   uint32_t rendezvous_count_ = 0;
-  std::atomic<int> sent_ = 0;
 };
 
 /// A contiguous copy on the host, as bytes.

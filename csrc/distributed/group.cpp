@@ -42,20 +42,30 @@ at::Tensor premultiplied(const at::Tensor& x, const c10d::ReduceOp& op) {
 
 }  // namespace
 
+at::Tensor joined(const std::vector<at::Tensor>& parts, int64_t length) {
+  std::vector<at::Tensor> pieces;
+  for (const at::Tensor& part : parts) {
+    pieces.push_back(part.flatten());
+    if (part.numel() < length) pieces.push_back(part.new_zeros({length - part.numel()}));
+  }
+  return at::cat(pieces);
+}
+
 Group::Group(int size, std::shared_ptr<Channel> channel, std::unique_ptr<Transport> transport)
     : size_(size),
       channel_(std::move(channel)),
       transport_(std::move(transport)),
-      for_host_tensors_(channel_ ? through_the_host(channel_) : nullptr) {}
+      for_host_tensors_(channel_ ? through_the_host(channel_) : nullptr),
+      messages_(channel_ ? std::make_unique<Messages>(channel_, transport_->links()) : nullptr) {}
 
 void Group::launch_deferred(bool of_any_group) const {
   device::translated([&] { transport_->launch_deferred(of_any_group); });
 }
 
-Channel& Group::channel() const {
+Messages& Group::messages() const {
   TORCH_CHECK_NOT_IMPLEMENTED(
       channel_, "A rank that stands in for a job has nobody to send to or receive from");
-  return *channel_;
+  return *messages_;
 }
 
 void Group::barrier() const {
@@ -138,8 +148,7 @@ at::Tensor Group::all_to_all(const at::Tensor& x, const std::vector<int64_t>& se
 at::Tensor Group::exchange_slices(const at::Tensor& x, const std::vector<int64_t>& sent,
                                   const std::vector<int64_t>& expected, int64_t longest) const {
   std::vector<at::Tensor> parts = x.flatten().split_with_sizes(sent);
-  for (at::Tensor& part : parts) part = at::cat({part, x.new_zeros({longest - part.numel()})});
-  const at::Tensor received = all_to_all(at::cat(parts));
+  const at::Tensor received = all_to_all(joined(parts, longest));
   for (int rank = 0; rank < size_; ++rank)
     parts[rank] = received.narrow(0, rank * longest, expected[rank]);
   return at::cat(parts);

@@ -3,10 +3,13 @@
 
 #include "base/memo.h"
 #include "base/policy.h"
-#include "distributed/channel.h"
+#include "distributed/messages.h"
 #include "distributed/transport.h"
 
 namespace torch_tpu::distributed {
+
+/// One vector, in which each part is lengthened to `length`.
+at::Tensor joined(const std::vector<at::Tensor>& parts, int64_t length);
 
 /// Each function gives new tensors. Those that gather or scatter join or split the first axis.
 class Group {
@@ -16,7 +19,7 @@ class Group {
 
   /// Launches the collectives that are deferred, as a rank must before it waits for another.
   void launch_deferred(bool of_any_group = true) const;
-  Channel& channel() const;
+  Messages& messages() const;
   void barrier() const;
 
   at::Tensor all_reduce(const at::Tensor& x, const c10d::ReduceOp& op) const;
@@ -51,6 +54,7 @@ class Group {
   int size_;
   std::shared_ptr<Channel> channel_;
   std::unique_ptr<Transport> transport_, for_host_tensors_;
+  std::unique_ptr<Messages> messages_;
   mutable Memo<Exchanges> exchanges_{policy::kCollectives};
 };
 

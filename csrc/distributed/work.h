@@ -2,17 +2,15 @@
 #pragma once
 
 #include "distributed/channel.h"
+#include "execution/deferral.h"
 
 namespace torch_tpu::distributed {
 
 using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 
-/// A collective has been launched or recorded when its call returns, and the device keeps the
-/// order.
-WorkPointer finished(std::vector<at::Tensor> results);
-
-WorkPointer sending(Channel& channel, const at::Tensor& x, int to, int tag);
-/// `x` gets its value when the work is waited for.
-WorkPointer receiving(Channel& channel, const at::Tensor& x, std::optional<int> from, int tag);
+/// The results have been recorded, and the device keeps the order, so they can be used at once. To
+/// wait for it only has a collective that was put off meet the other ranks.
+WorkPointer recorded(std::vector<at::Tensor> results,
+                     std::optional<execution::PutOff> put_off = {});
 
 }  // namespace torch_tpu::distributed

@@ -40,9 +40,14 @@ void watch(const std::weak_ptr<Trace>& watched, std::chrono::milliseconds patien
 
 }  // namespace
 
-void launch_collectives(Lock& lock, int device, const Trace* spared) {
+void launch_collectives(Lock& lock, int device, WhichTraces which) {
+  const auto is_wanted = [&](const Node* node) {
+    return node->operation->peers.get() == which.group;
+  };
   for (const std::shared_ptr<Trace>& trace : Trace::active_on(device)) {
-    if (trace.get() != spared && trace->has_collectives()) flush(lock, *trace, trace->end());
+    if (trace.get() == which.spared || !trace->has_collectives()) continue;
+    if (which.group == nullptr || std::ranges::any_of(trace->nodes_before(SIZE_MAX), is_wanted))
+      flush(lock, *trace, trace->end());
   }
 }
 
@@ -59,16 +64,17 @@ void launch_collectives_in_a_pause(Trace& trace, std::chrono::milliseconds timeo
   detach([watched = trace.weak_from_this(), patience] { watch(watched, patience); });
 }
 
-void launch_collectives_of(int device, const ops::Peers* group) {
+bool PutOff::is_launched() const {
+  const Lock lock = global_lock();
+  const std::shared_ptr<Trace> trace = trace_.lock();
+  return !trace || trace->begin() >= end_;
+}
+
+void PutOff::launch() const {
   const EventScope events;
   Lock lock = global_lock();
-  const auto is_wanted = [&](const Node* node) {
-    return group == nullptr || node->operation->peers.get() == group;
-  };
-  for (const std::shared_ptr<Trace>& trace : Trace::active_on(device)) {
-    if (trace->has_collectives() && std::ranges::any_of(trace->nodes_before(SIZE_MAX), is_wanted))
-      flush(lock, *trace, trace->end());
-  }
+  if (const std::shared_ptr<Trace> trace = trace_.lock(); trace && trace->begin() < end_)
+    flush(lock, *trace, end_);
 }
 
 void after_optimizer_step(int device) {

@@ -8,18 +8,32 @@
 
 namespace torch_tpu::execution {
 
-/// Launches the traces of `device` that have collectives, but for `spared`.
-void launch_collectives(Lock& lock, int device, const Trace* spared = nullptr);
+struct WhichTraces {
+  const Trace* spared = nullptr;
+  const ops::Peers* group = nullptr;  // null stands for any
+};
+/// Launches the traces of `device` that have collectives.
+void launch_collectives(Lock& lock, int device, WhichTraces which = {});
 /// Launches a trace's collectives one at a time, which needs no large program.
 void launch_collectives_unfused(Lock& lock, Trace& trace);
 
 /// Has another thread do that if `trace` pauses. It needs the global lock.
 void launch_collectives_in_a_pause(Trace& trace, std::chrono::milliseconds timeout);
 
-// These take the lock themselves.
+/// The latest collective of a trace, which is to be a program of its own, and has not met the
+/// others.
+class PutOff {
+ public:
+  explicit PutOff(Trace& trace) : trace_(trace.weak_from_this()), end_(trace.collectives_end()) {}
 
-/// Call it before the hosts of `group` wait for each other. Null stands for any group.
-void launch_collectives_of(int device, const ops::Peers* group);
+  // These, and the function below, take the lock themselves.
+  bool is_launched() const;
+  void launch() const;
+
+ private:
+  std::weak_ptr<Trace> trace_;
+  size_t end_;
+};
 
 /// A step that repeats is launched here, where the same tensors are alive on every rank.
 void after_optimizer_step(int device);

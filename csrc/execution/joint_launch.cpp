@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "execution/dry_run.h"
+#include "execution/transfers.h"
 
 namespace torch_tpu::execution {
 namespace {
@@ -110,6 +111,10 @@ void abandon_collectives(Trace& trace, const Error& error) {
 }
 
 JointLaunch::Outcome JointLaunch::attempt(Lock& lock, const Segment& segment, size_t steps) {
+  if (segment.is_lone_collective() && segment.nodes[0]->operation->relay) {
+    relay(lock, *segment.nodes[0]);
+    return {};
+  }
   if (segment.is_lone_collective()) return launch_lone(lock, segment, steps);
   std::optional<Outcome> outcome = before_meeting(segment, steps);
   if (!outcome) {
@@ -127,6 +132,9 @@ JointLaunch::Outcome JointLaunch::attempt(Lock& lock, const Segment& segment, si
 // Outside training, sizes often change, and the work between collectives can be padded.
 std::optional<JointLaunch::Outcome> JointLaunch::before_meeting(const Segment& segment,
                                                                 size_t steps) const {
+  std::vector<Node*> alone;
+  std::ranges::copy_if(segment.nodes, std::back_inserter(alone), &Node::alone);
+  if (!alone.empty()) return Outcome{.splits = around_collectives(alone)};
   if (trace_.promised) return std::nullopt;
   if (Executor::current()->programs.unfusable.find(segment.key()) != nullptr ||
       (steps == 0 && std::ranges::none_of(segment.nodes, is_in_step))) {
@@ -175,8 +183,8 @@ JointLaunch::Outcome JointLaunch::propose(Lock& lock, const Segment& segment, si
 
   const size_t core = trace_.promised ? segment.nodes.size() - 1 : core_end(segment);
   const size_t after_core = segment.nodes[core]->position + 1;
-  const std::string name = describe(segment);
   const std::shared_ptr<Program> program = executor.programs.find(segment);
+  const std::string name = program ? *program->name : describe(segment);
   const Proposal own{.code = program ? Proposal::mark(program->code->digest) : Proposal::kDiffers,
                      .ops = Proposal::mark(segment.digests.back()),
                      .core = Proposal::mark(segment.digests[core]),

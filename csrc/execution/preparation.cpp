@@ -45,7 +45,8 @@ Buckets::Verdict translate(const Job& job, const graph::Graph& graph,
     program.faults = std::make_shared<std::vector<Error>>(faults);
 
   Buckets::Verdict verdict;
-  if (job.buckets != nullptr)
+  // What waits on the host between two programs could not be padded anew.
+  if (job.buckets != nullptr && (!target.has_host_memory || graph.on_host().empty()))
     verdict = job.buckets->place(job.graph, lowered, program, job.sizes_are_changing);
   if (!job.may_split) verdict.splits.clear();
   if (program.code || !verdict.splits.empty()) return verdict;

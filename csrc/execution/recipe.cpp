@@ -17,7 +17,9 @@ RecipeRef recipe_for(const Node& node, size_t result, const std::vector<RecipeRe
   Recipe recipe{.type = operation.results[result], .result = result};
   int64_t bytes = recipe.type.bytes();
   for (const Array* operand : node.operands) bytes += operand->type->bytes();
-  if (operation.peers || bytes > policy::kMostRecipeBytes) return nullptr;
+  if (operation.peers || operation.offloads || operation.reloads ||
+      bytes > policy::kMostRecipeBytes)
+    return nullptr;
 
   recipe.work_bytes = std::max<int64_t>(bytes, policy::kLeastOpBytes * operation.weight);
   for (const RecipeRef& operand : operands) {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <map>
 
-#include "execution/deferral.h"
 #include "execution/dry_run.h"
 #include "execution/executor.h"
+#include "execution/joint_launch.h"
 #include "execution/launch.h"
 #include "trace/capture.h"
 #include "trace/segment_ends.h"
@@ -137,8 +137,9 @@ void copy(const View& to, const View& from, const Origin& origin) {
        [&](const Recording& recording) { recording.copy(to, from); });
 }
 
-void collective(const std::shared_ptr<const ops::Operation>& operation, const View& operand,
-                const View& result, const Origin& origin, Fusing fusing) {
+std::optional<PutOff> collective(const std::shared_ptr<const ops::Operation>& operation,
+                                 const View& operand, const View& result, Origin origin,
+                                 Fusing fusing) {
   Capture::forbid("has a collective");
   const Call call{operation.get(), operation->shapeless_hash, {&operand, 1}, {&result, 1}, origin};
   const EventScope events;
@@ -149,19 +150,37 @@ void collective(const std::shared_ptr<const ops::Operation>& operation, const Vi
   const bool expected = fusing != Fusing::Never && !promised &&
                         trace->steps.expects(*operation, fusing == Fusing::AlsoBeforeSteps) &&
                         eager_mode() == EagerMode::DeferAndFuse;
+  origin.alone &=
+      !promised && !expected && eager_mode() == EagerMode::DeferAndFuse && !in_dry_run();
+  const bool deferred = promised || expected || origin.alone;
   // A device's collectives keep their order, so they are all in one trace.
-  launch_collectives(lock, call.device(), promised || expected ? trace.get() : nullptr);
-  if (!promised && !expected) {
-    if (fusing != Fusing::Never) trace->promised = false;
+  launch_collectives(lock, call.device(), {.spared = deferred ? trace.get() : nullptr});
+  if (fusing != Fusing::Never) trace->promised = promised;
+  if (!deferred) {
     run_alone(lock, *trace, operation, call);
-    return;
+    return std::nullopt;
   }
-  trace->promised = promised;
   {
     const Unlocked unlocked(lock);
     record(operation, call.operands, {}, call.results, origin);
   }
-  if (expected) launch_collectives_in_a_pause(*trace, operation->peers->timeout);
+  if (!promised) launch_collectives_in_a_pause(*trace, operation->peers->timeout);
+  return origin.alone ? std::optional(PutOff(*trace)) : std::nullopt;
+}
+
+bool collective_aside(const std::shared_ptr<const ops::Operation>& operation, const View& operand,
+                      const View& result, const std::function<bool(bool)>& agree) {
+  const Origin outside;
+  const Call call{operation.get(), operation->shapeless_hash, {&operand, 1}, {&result, 1}, outside};
+  Device& device = Runtime::get().device(call.device());
+  const EventScope events;
+  Lock lock = global_lock();
+  std::optional<CollectivesTurn> turn;
+  const auto is_free = [&] { return device.meeting == kAnyThread; };
+  if (device.launched.wait_for(lock, policy::kMessagePatience, is_free)) turn.emplace(lock, device);
+  if (const Unlocked unlocked(lock); !agree(turn.has_value())) return false;
+  run_alone(lock, *Trace::make(call.device(), Trace::Kind::Alone), operation, call);
+  return true;
 }
 
 std::optional<size_t> begin_optimizer_step(int device, StepTicket ticket) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "execution/deferral.h"
 #include "runtime/faults.h"
 #include "trace/view.h"
 
@@ -27,9 +28,17 @@ enum class Fusing : uint8_t {
   Promised,         // all ranks have the same ops
 };
 
-/// Defers a collective, or launches it as a program that holds nothing else. `result` is new.
-void collective(const std::shared_ptr<const ops::Operation>& operation, const View& operand,
-                const View& result, const Origin& origin, Fusing fusing);
+/// Defers a collective, or launches it as a program that holds nothing else. `result` is new. With
+/// `origin.alone` even that is put off, and the caller is given the means to launch it.
+std::optional<PutOff> collective(const std::shared_ptr<const ops::Operation>& operation,
+                                 const View& operand, const View& result, Origin origin,
+                                 Fusing fusing);
+
+/// Launches a collective from a thread of its own, ahead of those that are deferred, if `agree`
+/// says so. That is told whether the device is free for it, as it then stays. `operand` is
+/// computed.
+bool collective_aside(const std::shared_ptr<const ops::Operation>& operation, const View& operand,
+                      const View& result, const std::function<bool(bool)>& agree);
 
 /// Copies within one device, converting and broadcasting.
 void copy(const View& to, const View& from, const Origin& origin);

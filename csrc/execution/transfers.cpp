@@ -25,6 +25,11 @@ ArrayRef launched_value(Lock& lock, Storage& storage) {
   return value;
 }
 
+void launch_checks(Lock& lock, int device) {
+  const std::shared_ptr<Trace> trace = Trace::of_this_thread(device);
+  if (trace->has_checks()) flush(lock, *trace, trace->end());
+}
+
 }  // namespace
 
 void transfer(Storage& to, Storage& from) {
@@ -88,10 +93,7 @@ void download(Storage& storage, std::byte* destination) {
   ArrayRef value = launched_value(lock, storage);
   if (value) value = Executor::current()->readable(storage, std::move(value));
   const auto staged = storage.staged;
-  if (const std::shared_ptr<Trace> trace = Trace::of_this_thread(storage.device());
-      trace->has_checks() && !aside) {
-    flush(lock, *trace, trace->end());
-  }
+  if (!aside) launch_checks(lock, storage.device());
 
   const Unlocked unlocked(lock);
   queue.report(value ? &value->buffer : nullptr);
@@ -104,6 +106,40 @@ void download(Storage& storage, std::byte* destination) {
   if (value) read(*value.get(), bytes);
   bytes.resize(storage.bytes());
   std::ranges::copy(bytes, destination);
+}
+
+void settle(Storage& storage) {
+  Capture::forbid("sends a value");
+  const EventScope events;
+  Lock lock = global_lock();
+  launched_value(lock, storage);
+  launch_checks(lock, storage.device());
+  const Unlocked unlocked(lock);
+  Runtime::get().device(storage.device()).queue.report(nullptr);
+}
+
+void relay(Lock& lock, Node& collective) {
+  Runtime& runtime = Runtime::get();
+  const std::shared_ptr<const ops::Operation> operation = collective.operation;
+  const ArrayRef operand(collective.operands[0]), result(collective.results[0]);
+  const int device = collective.trace->device();
+  ++stats().host_syncs;
+  pjrt::Buffer buffer;
+  {
+    const Unlocked unlocked(lock);
+    runtime.device(device).queue.report(&operand->buffer);
+    std::vector<std::byte> own(operand->type->bytes());
+    read(*operand.get(), own);
+    const auto bytes = std::make_shared<std::vector<std::byte>>(operation->relay(own));
+    buffer = with_room(
+        device,
+        [&] { return runtime.upload(device, operation->results[0], {bytes->data(), bytes}); },
+        Holding::Nothing);
+  }
+  collective.unpin();
+  if (!result) return;
+  result->uploaded = true;
+  result->resolve(std::move(buffer));
 }
 
 }  // namespace torch_tpu::execution

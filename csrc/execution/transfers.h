@@ -15,4 +15,11 @@ void upload(trace::Storage& storage, const hlo::Type& type, const pjrt::HostData
 /// Waits for all of a storage's bytes. Throws the errors that earlier work has found.
 void download(trace::Storage& storage, std::byte* destination);
 
+/// Launches what a storage's value needs, and throws as `download` does. It reads nothing.
+void settle(trace::Storage& storage);
+
+/// Carries out a collective that has a `relay`, and whose operand is computed. It is given the
+/// lock, and gives that up.
+void relay(trace::Lock& lock, trace::Node& collective);
+
 }  // namespace torch_tpu::execution

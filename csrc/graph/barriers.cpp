@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "hlo/placement.h"
 #include "ops/translation.h"
 
 namespace torch_tpu::graph {
@@ -10,8 +11,10 @@ void add_barrier(Graph& graph, std::string name, std::vector<Slot> tied, const N
   auto operation = std::make_shared<ops::Operation>();
   operation->name = std::move(name);
   operation->lower = [count = tied.size()](ops::Op& op) {
-    // A mask passes by, since attention may never need it made.
-    const auto is_tied = [](hlo::Value x) { return x.dtype() != hlo::DType::Bool; };
+    // A mask passes by, since attention may never need it made, and so does what takes no room.
+    const auto is_tied = [](hlo::Value x) {
+      return x.dtype() != hlo::DType::Bool && !is_on_host(x);
+    };
     hlo::Values values;
     while (values.size() < count) values.push_back(op.tensor(values.size()));
     hlo::Values held;
@@ -63,6 +66,31 @@ std::vector<Role> roles_of(const Graph& graph) {
     }
   }
   return roles;
+}
+
+Flow::Flow(const Graph& whole)
+    : graph(whole), roles(roles_of(whole)), maker(roles.size()), last_use(roles.size()) {
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    for (Slot operand : graph.nodes[i].operands) {
+      if (!is_input(operand)) last_use[operand] = i;
+    }
+    for (Slot result : graph.nodes[i].results) maker[result] = i;
+  }
+  for (const Write& write : graph.checked_writes) guarded.insert({write.value, write.before});
+}
+
+std::optional<Slot> Flow::activation(size_t from, size_t place, size_t until) const {
+  for (size_t i = place; i-- > from;) {
+    if (graph.nodes[i].operation->offloads) continue;
+    for (Slot slot : graph.nodes[i].results) {
+      const hlo::Type& type = graph.types[slot];
+      if (roles[slot] == Role::Activation && type.rank() > 1 && is_float(type.dtype) &&
+          last_use[slot] >= until) {
+        return slot;
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace torch_tpu::graph

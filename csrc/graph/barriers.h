@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <unordered_set>
 
 #include "graph/graph.h"
 
@@ -20,5 +21,19 @@ enum class Role : uint8_t {
 
 /// By slot, for the results.
 std::vector<Role> roles_of(const Graph& graph);
+
+/// Where each result is made and used. Places are among the nodes.
+struct Flow {
+  explicit Flow(const Graph& whole);
+
+  /// The latest activation that is made in [from, place), and is still needed at `until`.
+  std::optional<Slot> activation(size_t from, size_t place, size_t until) const;
+
+  const Graph& graph;
+  std::vector<Role> roles;
+  std::vector<size_t> maker, last_use;  // by slot
+  /// A failed check gives these other values, so they keep their names and places.
+  std::unordered_set<Slot> guarded;
+};
 
 }  // namespace torch_tpu::graph

@@ -27,6 +27,18 @@ std::string constants_of(const ops::Operation& operation) {
   return listed(texts, std::identity{});
 }
 
+std::set<Slot> Graph::on_host() const {
+  std::set<Slot> offloaded, found;
+  for (const Node& node : nodes) {
+    if (node.operation->offloads) offloaded.insert(node.results[0]);
+    if (node.operation->reloads && is_input(node.operands[0])) found.insert(node.operands[0]);
+  }
+  for (Slot output : outputs) {
+    if (offloaded.contains(output)) found.insert(output);
+  }
+  return found;
+}
+
 std::string Graph::text() const {
   const auto typed = [&](Slot slot) {
     return str(name_of(slot), ": ", type(slot).dtype, type(slot).dims);

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -59,6 +60,8 @@ struct Graph {
   const hlo::Type& type(Slot slot) const {
     return is_input(slot) ? inputs[slot & ~kInput].type : types[slot];
   }
+  /// The inputs and outputs that are in the host's memory.
+  std::set<Slot> on_host() const;
   /// A line for each node, for people.
   std::string text() const;
 };

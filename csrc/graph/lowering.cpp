@@ -6,6 +6,7 @@
 
 #include "graph/sites.h"
 #include "graph/write_guards.h"
+#include "hlo/placement.h"
 #include "ops/flat_buffers.h"
 
 namespace torch_tpu::graph {
@@ -49,7 +50,9 @@ hlo::Values lower_inline(const Graph& graph, ops::Translation& translation, hlo:
 std::vector<std::string> donations(const Graph& graph, const std::vector<hlo::Type>& input_types,
                                    const std::vector<hlo::Type>& output_types) {
   std::vector<std::string> attributes(graph.inputs.size());
-  std::vector<bool> paired(graph.outputs.size());
+  const std::set<Slot> on_host = graph.on_host();
+  std::vector<bool> paired;
+  for (Slot output : graph.outputs) paired.push_back(on_host.contains(output));
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
     const std::optional<size_t>& output = graph.inputs[i].successor;
     if (!output || paired[*output] || output_types[*output] != input_types[i]) continue;
@@ -61,6 +64,7 @@ std::vector<std::string> donations(const Graph& graph, const std::vector<hlo::Ty
     if (!paired[i]) ++unpaired[str(output_types[i])];
   }
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    if (on_host.contains(kInput | i)) continue;
     if (attributes[i].empty() && graph.inputs[i].is_last_use && unpaired[str(input_types[i])]-- > 0)
       attributes[i] = "jax.buffer_donor = true";
   }
@@ -75,8 +79,10 @@ Lowered::Lowered(const Graph& graph, const ops::Target& target,
   translation.known_scalars = known_scalars;
   translation.kernel_obstacle = std::move(kernel_obstacle);
   hlo::Builder& builder = translation.builder();
+  const std::set<Slot> on_host = target.has_host_memory ? graph.on_host() : std::set<Slot>();
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
-    inputs.push_back(builder.parameter(graph.inputs[i].type, donations[i]));
+    const std::string_view attributes = on_host.contains(kInput | i) ? hlo::kOnHost : donations[i];
+    inputs.push_back(builder.parameter(graph.inputs[i].type, std::string(attributes)));
   }
   std::vector<uint32_t> scalars(graph.scalar_count);
   std::iota(scalars.begin(), scalars.end(), 0);

@@ -4,6 +4,8 @@
 #include <ranges>
 #include <utility>
 
+#include "hlo/placement.h"
+
 namespace torch_tpu::hlo {
 namespace {
 
@@ -208,9 +210,12 @@ class Builder::Printer {
       declare(parameter.first);
       if (!parameter.second.empty()) write(" {", parameter.second, '}');
     });
-    write(") -> ");
-    types(results);
-    write(" {\n");
+    write(") -> (");
+    list(results, [&](Value result) {
+      write(result.type());
+      if (is_on_host(result)) write(" {", kOnHost, '}');
+    });
+    write(") {\n");
     block(builder_.prologue_);
     block(builder_.main_);
     terminator("func.return", results);

@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "hlo/attributes.h"
 #include "hlo/ops.h"
+#include "hlo/slicing.h"
 
 namespace torch_tpu::hlo {
 namespace {
@@ -53,6 +54,14 @@ Value reduce_scatter(Value x, const ReplicaGroups& groups, const Combiner& combi
   part.dims[0] /= replicas;
   return reduction("stablehlo.reduce_scatter", x, part,
                    "scatter_dimension = 0 : i64, " + attribute(groups), combine);
+}
+
+Value along(const Instruction& collective, Value x, int64_t axis) {
+  Dims dims = x.dims();
+  dims[axis] = dims[axis] * collective.results[0].numel() / collective.operands[0].numel();
+  Instruction turned = collective;
+  turned.attributes.replace(turned.attributes.find('0'), 1, str(axis));  // the axis comes first
+  return emit_like(turned, {x}, {dims})[0];
 }
 
 Value all_to_all(Value x, const ReplicaGroups& groups) {

@@ -225,6 +225,8 @@ Value replica_id(Builder& builder);
 Value all_reduce(Value x, const ReplicaGroups& groups, const Combiner& combine);
 Value all_gather(Value x, const ReplicaGroups& groups);
 Value reduce_scatter(Value x, const ReplicaGroups& groups, const Combiner& combine);
+/// One of those two again, on `x` and along any axis.
+Value along(const Instruction& collective, Value x, int64_t axis);
 Value all_to_all(Value x, const ReplicaGroups& groups);
 
 }  // namespace torch_tpu::hlo

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/policy.h"
-#include "hlo/slicing.h"
 #include "ops/common.h"
 
 namespace torch_tpu::ops {
@@ -12,6 +11,22 @@ namespace {
 using Instructions = std::vector<const Instruction*>;
 
 bool is_large(Value whole) { return whole.type().bytes() >= policy::kLargeWeightBytes; }
+
+// The axis that the first one goes to, if the transpose leaves all others in their order.
+std::optional<int64_t> place_of_ranks(const Dims& permutation) {
+  Dims others = permutation;
+  std::erase(others, 0);
+  const int64_t place = std::ranges::find(permutation, 0) - permutation.begin();
+  if (!std::ranges::is_sorted(others) || place + 1 == std::ssize(permutation)) return std::nullopt;
+  return place;
+}
+
+// `dims` with the ranks' axis merged into the next, or with `ranks` as 1, that of one shard.
+Dims merged(Dims dims, int64_t place, int64_t ranks) {
+  dims.erase(dims.begin() + place);
+  dims[place] *= ranks;
+  return dims;
+}
 
 class Rewriter {
  public:
@@ -84,6 +99,39 @@ class Rewriter {
     }
   }
 
+  // A weight that is sharded along a later axis has its ranks' parts moved there.
+  bool gather_along_its_axis(const Instruction& gather, Value shard, Value part) {
+    const int64_t ranks = part.size(0);
+    const Instructions& users = users_[part.id()];
+    if (users.size() != 1 || users[0]->op != "stablehlo.reshape") return false;
+    const Value stacked = users[0]->results[0];
+    const Instructions& moves = users_[stacked.id()];
+    if (stacked.size(0) != ranks || moves.size() != 1 || moves[0]->op != "stablehlo.transpose")
+      return false;
+    const std::optional<int64_t> axis = place_of_ranks(moves[0]->axes);
+    if (!axis) return false;
+    const Value moved = moves[0]->results[0];
+    replace_with_its_reshapes(moved,
+                              along(gather, reshape(shard, merged(moved.dims(), *axis, 1)), *axis));
+    return true;
+  }
+
+  // A gradient that was cut into a row for each rank, and the axis along which it was.
+  std::pair<Value, int64_t> uncut(Value rows) const {
+    const int64_t ranks = rows.size(0);
+    const Instruction* reshaping = builder_.made_by(rows, "stablehlo.reshape");
+    if (reshaping == nullptr || reshaping->operands[0].size(0) % ranks != 0)
+      return {flatten(rows), 0};
+    const Value whole = reshaping->operands[0];
+    const Instruction* move = builder_.made_by(whole, "stablehlo.transpose");
+    if (move == nullptr || whole.size(0) != ranks) return {whole, 0};
+    Dims inverse(move->axes.size());
+    for (int64_t i = 0; i < whole.rank(); ++i) inverse[move->axes[i]] = i;
+    const std::optional<int64_t> axis = place_of_ranks(inverse);
+    if (!axis) return {whole, 0};
+    return {reshape(move->operands[0], merged(move->operands[0].dims(), *axis, ranks)), *axis};
+  }
+
   void split_gather(const Instruction& gather) {
     const Value own = gather.operands[0];
     const int64_t ranks = gather.results[0].numel() / own.numel();
@@ -99,16 +147,15 @@ class Rewriter {
         small.push_back(shard);
         continue;
       }
-      const Dims dims = shape_of(parts[0]);
-      Dims shard_dims = dims;
-      shard_dims[0] /= ranks;
-      const Value whole = emit_like(gather, {reshape(shard, shard_dims)}, {dims})[0];
+      if (parts.size() == 1 && gather_along_its_axis(gather, shard, parts[0])) continue;
+      Dims dims = shape_of(parts[0]);
+      dims[0] /= ranks;
+      const Value whole = along(gather, reshape(shard, dims), 0);
       for (Value part : parts) replace_with_its_reshapes(part, whole);
     }
     if (small.empty()) return;
     const Value joined = concatenate(small, 0);
-    const Value rows = reshape(emit_like(gather, {joined}, {{ranks * joined.numel()}})[0],
-                               {ranks, joined.numel()});
+    const Value rows = reshape(along(gather, joined, 0), {ranks, joined.numel()});
     int64_t start = 0;
     for (const auto& [column, parts] : *columns) {
       if (is_large(parts[0])) continue;
@@ -132,15 +179,13 @@ class Rewriter {
         joining->axes != Dims{1} || std::ranges::none_of(joining->operands, is_large)) {
       return;
     }
-    const auto scattered = [&](Value x) {
+    const auto scattered = [&](Value x, int64_t axis) {
       for (DType dtype : conversions) x = convert(x, dtype);
-      Dims dims = x.dims();
-      dims[0] /= ranks;
-      return flatten(emit_like(scatter, {x}, {dims})[0]);
+      return flatten(along(scatter, x, axis));
     };
     Values small, shards;
     std::ranges::remove_copy_if(joining->operands, std::back_inserter(small), is_large);
-    const Value rest = small.empty() ? Value{} : scattered(flatten(concatenate(small, 1)));
+    const Value rest = small.empty() ? Value{} : scattered(flatten(concatenate(small, 1)), 0);
     int64_t start = 0;
     for (Value part : joining->operands) {
       if (!is_large(part)) {
@@ -148,9 +193,7 @@ class Rewriter {
         start += part.size(1);
         continue;
       }
-      const Instruction* reshaping = builder_.made_by(part, "stablehlo.reshape");
-      const bool has_rows = reshaping != nullptr && reshaping->operands[0].size(0) % ranks == 0;
-      shards.push_back(scattered(has_rows ? reshaping->operands[0] : flatten(part)));
+      shards.push_back(std::apply(scattered, uncut(part)));
     }
     made_[scatter.results[0].id()] = concatenate(shards, 0);
   }

@@ -54,8 +54,13 @@ struct Operation {
 
   std::shared_ptr<Peers> peers;            // of a collective
   bool gathers = false, scatters = false;  // it is an all_gather, or a reduce_scatter
+  bool offloads = false, reloads = false;  // its result, or its operand, is in the host's memory
   bool is_captured = false;                // it stands for a captured graph
   size_t weight = 1;                       // how many ops it stands for
+
+  /// Of a collective that the hosts carry out, and no program: from its operand's bytes to its
+  /// result's. It is called without the global lock.
+  std::function<std::vector<std::byte>(std::span<std::byte>)> relay;
 
   // The rest is filled by `complete`.
 

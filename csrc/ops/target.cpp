@@ -24,6 +24,7 @@ Target tpu_target(std::string_view name) {
       .is_short_of_bandwidth = chip != known_chips().end() && chip->is_short_of_bandwidth,
       .uses_eigen = false,
       .runs_mosaic = true,
+      .has_host_memory = true,
       .chip = chip == known_chips().end() ? "" : chip->names[0],
       .overlap_options =
           chip == known_chips().end() ? Chip{}.overlap_options : chip->overlap_options,

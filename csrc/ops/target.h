@@ -36,6 +36,8 @@ struct Target {
   bool overwrites_early = false;
   /// Whether it takes Pallas kernels as they are. Elsewhere they are interpreted.
   bool runs_mosaic = false;
+  /// Whether a program can keep values in its host's memory. The CPU has no other.
+  bool has_host_memory = false;
   /// The first of its chip's names, which chooses a kernel's blocks. Empty if it is unknown.
   std::string chip;
   /// The compiler's options for a program with collectives.

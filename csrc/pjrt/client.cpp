@@ -118,6 +118,21 @@ int Client::device_id(PJRT_Device* device) const {
   return PJRT_CALL(plugin_, DeviceDescription_Id, .device_description = description).id;
 }
 
+std::vector<int64_t> Client::device_coords(PJRT_Device* device) const {
+  auto* description =
+      PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
+  const auto args =
+      PJRT_CALL(plugin_, DeviceDescription_Attributes, .device_description = description);
+  for (const PJRT_NamedValue& entry : std::span(args.attributes, args.num_attributes)) {
+    if (std::string_view(entry.name, entry.name_size) != "coords" ||
+        entry.type != PJRT_NamedValue_kInt64List)
+      continue;
+    const std::span coords(entry.int64_array_value, entry.value_size);
+    return {coords.begin(), coords.end()};
+  }
+  return {};
+}
+
 Client::Memory Client::memory(PJRT_Device* device) const {
   try {
     const auto stats = PJRT_CALL(plugin_, Device_MemoryStats, .device = device);

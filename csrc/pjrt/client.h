@@ -45,6 +45,8 @@ class Client {
   std::string device_kind(PJRT_Device* device) const;
   /// Its number among the devices of all processes.
   int device_id(PJRT_Device* device) const;
+  /// Its chip's coordinates in the slice. None, if the plugin does not say.
+  std::vector<int64_t> device_coords(PJRT_Device* device) const;
   struct Memory {
     int64_t in_use = 0;
     std::optional<int64_t> limit;

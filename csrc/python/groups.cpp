@@ -27,6 +27,10 @@ void bind_groups(py::module_& m) {
     runtime::Runtime& runtime = runtime::Runtime::get();
     return runtime.client().device_id(runtime.device(index).handle);
   });
+  m.def("device_coords", [](int index) {
+    runtime::Runtime& runtime = runtime::Runtime::get();
+    return runtime.client().device_coords(runtime.device(index).handle);
+  });
   m.def("launch_pending", &execution::launch_pending, py::call_guard<py::gil_scoped_release>());
   m.def("make_backend", [](c10::intrusive_ptr<c10d::Backend> gloo, std::string name,
                            std::optional<hlo::Dims> devices, std::chrono::milliseconds timeout) {
@@ -34,8 +38,7 @@ void bind_groups(py::module_& m) {
     const int rank = gloo->getRank();
     const int size = gloo->getSize();
     const auto channel = std::make_shared<Channel>(std::move(gloo), std::move(name), timeout);
-    auto transport =
-        devices ? on_the_device(channel, std::move(*devices)) : through_the_host(channel);
+    auto transport = devices ? on_the_device(channel, *devices) : through_the_host(channel);
     return make_backend(rank, size, Group(size, channel, std::move(transport)));
   });
   m.def("make_stand_in", [](int rank, const hlo::Dims& devices) {

@@ -6,6 +6,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "base/policy.h"
 #include "device/autograd.h"
@@ -14,6 +15,7 @@
 #include "device/dispatch/fallback.h"
 #include "device/dispatch/registration.h"
 #include "device/generator.h"
+#include "device/offload.h"
 #include "execution/deferral.h"
 #include "execution/executor.h"
 #include "execution/recorder.h"
@@ -146,6 +148,10 @@ void bind_device(py::module_& m) {
   m.def("default_generator", [](c10::DeviceIndex index) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
   });
+  py::class_<device::Offloaded>(m, "Offloaded")
+      .def(py::init<at::Tensor>())
+      .def("restore", &device::Offloaded::restore)
+      .def("read", &device::Offloaded::read);
   m.def("object_in_context", [](const std::string& key) {
     PyObject* object = device::object_in_context(key);
     return py::reinterpret_borrow<py::object>(object == nullptr ? Py_None : object);

@@ -105,6 +105,7 @@ Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
     target_.runs_mosaic = on_tpu_;
     rehearsal_.emplace(pjrt::Plugin::load(settings.rehearsal_plugin), settings.rehearsal_topology);
   }
+  target_.has_host_memory = !on_cpu_;
   // A flag that the user has set stays as it is.
   const std::string flags = environment("LIBTPU_INIT_ARGS") + ' ' + environment("XLA_FLAGS") + ' ';
   for (const auto& [name, value] : target_.overlap_options) {

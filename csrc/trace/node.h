@@ -123,6 +123,7 @@ struct Origin {
   int64_t backward_task = -1;
   bool taped = false;       // a gradient may be asked of it
   bool recomputed = false;  // in a backward pass, with gradients enabled
+  bool alone = false;       // a collective that will be a program of its own
   uint32_t site = 0;        // in the user's code, if a tool has asked
 
   bool in_backward() const { return backward_task >= 0; }
@@ -138,11 +139,12 @@ struct Node {
   size_t position = 0;
   uint32_t site = 0;
   uint32_t references = 0;  // its pending results, and one while `pinned`
-  bool pinned =
-      false;  // it has a check or a collective, which runs even if its results are dropped
+  /// It has a check or a collective, which runs even if its results are dropped.
+  bool pinned = false;
   bool taped = false;
   bool backward = false;
   bool recomputed = false;
+  bool alone = false;
 
   /// Makes a node whose results nobody refers to yet. The caller must take a reference to each.
   static Node& make(std::shared_ptr<const ops::Operation> operation,

@@ -123,6 +123,7 @@ Node& Recording::add(std::shared_ptr<const ops::Operation> operation,
   node.taped = origin_.taped;
   node.backward = origin_.in_backward();
   node.recomputed = origin_.recomputed;
+  node.alone = origin_.alone && node.operation->peers;
   trace_.append(node);
   return node;
 }

@@ -14,7 +14,9 @@ class StepHistory {
  public:
   void observe(const ops::Operation* operation, const Origin& origin) {
     begun_ |= origin.taped || origin.in_backward();
-    if (operation != nullptr && origin.in_backward()) current_.backward.add(operation->digest);
+    // Only a collective that is deferred comes here, and that must not make the step another.
+    if (operation != nullptr && !operation->peers && origin.in_backward())
+      current_.backward.add(operation->digest);
   }
 
   /// Takes note of a collective, and says whether the steps before have led to expect it. Between

@@ -34,6 +34,8 @@ uint64_t Storage::last_id() { return storages_made; }
 
 void Storage::resize(int64_t bytes) {
   bytes_ = bytes;
+  offloaded.reset();
+  was_freed |= bytes == 0;
   if (bytes == 0) assign(nullptr);
   if (staged) {
     auto resized = std::make_shared<std::vector<std::byte>>(*staged);
@@ -51,6 +53,7 @@ void Storage::share(const Storage& other) {
 void Storage::assign(Array* value) {
   if (Snapshot* snapshot = Snapshot::current()) snapshot->note_write(*this);
   staged.reset();
+  offloaded.reset();
   if (value == value_) return;
   if (value != nullptr) {
     ++value->references;

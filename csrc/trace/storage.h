@@ -35,6 +35,11 @@ class Storage {
   /// Whether autograd has recorded a use of it as a leaf.
   bool is_parameter = false;
 
+  /// Whether it has ever been emptied, as that of a gathered weight is after each use.
+  bool was_freed = false;
+  /// The copy of its present value in the host's memory, if there is one.
+  std::weak_ptr<Storage> offloaded;
+
   /// Bytes from the host, in place of a value, that wait for a view to say what type they have.
   std::shared_ptr<const std::vector<std::byte>> staged;
 

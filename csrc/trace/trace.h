@@ -78,6 +78,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
   const Entry& at(size_t position) const { return entries_[position - begin_]; }
   bool has_checks() const { return checks_end_ > begin_; }
   bool has_collectives() const { return collectives_end_ > begin_; }
+  size_t collectives_end() const { return collectives_end_; }
 
   void append(Node& node);
   void forget(const Node& node) { entries_[node.position - begin_].node = nullptr; }

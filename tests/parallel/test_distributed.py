@@ -2,7 +2,7 @@
 
 import pytest
 from jobs import assert_passed, free_port, run_checks, script, start, torchrun
-from ranks import collectives
+from ranks import asynchrony, collectives
 from support import ROOT, STRICT, finish_script, script_result
 
 full = pytest.mark.full
@@ -27,6 +27,19 @@ def test_collectives(transport, ranks, tmp_path):
     fused = [text for text in texts if "stablehlo.all_reduce" in text and "cosine" in text]
     expected = [2 + (ranks > 2)] * (transport == "device")  # a half of two ranks needs none
     assert [text.count("stablehlo.all_reduce") for text in fused] == expected
+
+
+@pytest.mark.parametrize(
+    ("transport", "ranks"),
+    [
+        ("device", 2),
+        ("host", 2),
+        pytest.param("device", 4, marks=full),
+        pytest.param("slice", 4, marks=full),
+    ],
+)
+def test_calls_that_do_not_wait(transport, ranks, tmp_path):
+    run_checks(transport, ranks, asynchrony.CHECKS, tmp_path)
 
 
 @full

@@ -12,6 +12,8 @@ QUICK = [
     "a-rank-waits-elsewhere-for-one-that-reads",
     "a-bad-label-on-one-rank-stops-the-step-on-all",
     "weights-are-large",
+    "shards-are-offloaded",
+    "batch-norms-are-synchronized",
     "mishaps-2",
 ]
 
@@ -21,7 +23,8 @@ def test_ranks_that_differ(tmp_path):
 
 
 def test_a_mesh_of_two_groups(tmp_path):
-    run_checks("device", 4, ["mesh-default", "split-attention"], tmp_path)
+    names = ["mesh-default", "split-attention", "weights-are-sharded-along-their-last-axis"]
+    run_checks("device", 4, names, tmp_path)
 
 
 @full

@@ -83,3 +83,21 @@ def test_no_product_waits_for_a_scatter_or_for_the_next_layers_gather(program):
     # Each layer has a product that needs its own weights, and none of the next layer's.
     turns = {max(gathers.index(i) for i in earlier & set(gathers)) // 2 for earlier in products}
     assert turns == set(range(2 * LAYERS))
+
+
+def test_the_backward_pass_leaves_a_layer_only_with_its_weights_gradients(program):
+    lines = ancestry(program)
+    products = set(places(lines, "dot_general"))
+    gradients = sorted(products & set(places(lines, rf"-> \(tensor<{WIDTH}x{WIDTH}x")))
+    assert len(gradients) == 2 * LAYERS
+    for turn in range(2, len(gradients)):
+        assert set(gradients[: turn // 2 * 2]) <= lines[gradients[turn]][1]
+
+
+def test_a_weight_that_is_sharded_along_a_later_axis_travels_along_it():
+    placed = "shard_placement_fn=lambda x: torch.distributed.tensor.Shard(x.dim() - 1), mp_policy="
+    (text,) = script_result(SOURCE.replace("mp_policy=", placed))
+    whole, shard = f"tensor<{WIDTH}x{WIDTH}x", f"tensor<{WIDTH}x{WIDTH // 16}x"
+    assert text.count(f"({shard}bf16>) -> ({whole}bf16>)") == 2 * 2 * LAYERS
+    assert text.count(f"({whole}f32>) -> ({shard}f32>)") == 2 * LAYERS
+    assert f"tensor<16x{WIDTH}x" not in text

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from benchmarks import thread_ranks
-from ranks import axes, collectives, fusing, mishaps, parallelism
+from ranks import asynchrony, axes, collectives, fusing, mishaps, parallelism
 
-CHECKS = axes.CHECKS | collectives.CHECKS | fusing.CHECKS | mishaps.CHECKS | parallelism.CHECKS
+CHECKS = asynchrony.CHECKS | axes.CHECKS | collectives.CHECKS | fusing.CHECKS | mishaps.CHECKS | parallelism.CHECKS
 
 
 def run(names, folder):
@@ -48,7 +48,7 @@ def main():
     faulthandler.enable()
     if args.threads is None:
         # The default takes only the device's tensors, as NCCL does.
-        on_the_host_too = {*collectives.CHECKS, "die-while-saving"}
+        on_the_host_too = {*asynchrony.CHECKS, *collectives.CHECKS, "die-while-saving"}
         backend = "tpu_dist" if set(args.names) & on_the_host_too else None
         dist.init_process_group(backend, timeout=thread_ranks.TIMEOUT)
         write_outcomes(args.names, args.folder)

@@ -188,6 +188,21 @@ def coalesced_functional_and_async(rank, size):
 
 
 @check
+def sync_batch_norm_with_uneven_and_empty_batches(rank, size):
+    counts = [3 * each for each in range(size)]
+    x, gradient = (of(seed, sum(counts), 4, 2, 3) + 100 * seed for seed in (1, 0))
+    results = []
+    for norm, device in [(torch.nn.BatchNorm2d(4), "cpu"), (torch.nn.SyncBatchNorm(4), "tpu")]:
+        own = (lambda y: y) if device == "cpu" else (lambda y: y.split(counts)[rank].to("tpu"))
+        y = norm.to(device)(given := own(x).clone().requires_grad_())
+        y.backward(own(gradient))
+        results.append([y, given.grad, norm.weight.grad, norm.running_mean, norm.running_var])
+    dist.all_reduce(results[1][2])
+    results[0][:2] = (y.split(counts)[rank] for y in results[0][:2])
+    assert_matches(results[1], results[0], rtol=1e-4, atol=1e-4)
+
+
+@check
 def subgroups(rank, size):
     groups = [dist.new_group(list(range(first, size, 2))) for first in (0, 1)]
     x = mine(3)

@@ -11,6 +11,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from support import assert_matches
 from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.tensor import Shard
 
 from ranks.collectives import in_threads
 from ranks.parallelism import (
@@ -53,11 +55,11 @@ def counting():
 class Run:
     """One rank's training, beside that of one process on the CPU."""
 
-    def __init__(self, kind, model=None, mesh=None):
+    def __init__(self, kind, model=None, **options):
         self.reference = copy.deepcopy(model) if model else transformer()
         if model:
             self.share, self.shares = dist.get_rank(), dist.get_world_size()
-            self.model = shard(model.to("tpu"), mesh)
+            self.model = shard(model.to("tpu"), None, **options)
         else:
             self.model, self.share, self.shares = parallel(kind)
         self.optimizer, self.reference_optimizer = map(optimizer_of, (self.model, self.reference))
@@ -88,6 +90,13 @@ class Run:
         self.forward().backward()
         self.update()
 
+    def use_sgd(self):
+        """Adam would magnify the rounding of gradients that are nearly zero."""
+        self.optimizer, self.reference_optimizer = (
+            torch.optim.SGD(each.parameters(), 0.1) for each in (self.model, self.reference)
+        )
+        return self
+
     def warm_up(self, step=None):
         for _ in range(WARM_UP + 1):
             (step or self.step)()
@@ -106,12 +115,12 @@ class Run:
         self.compare(found, torch.stack(self.expected))
 
 
-def assert_fused(run, step, launches=1, unfused=0):
+def assert_fused(run, step, launches=1):
     run.warm_up(step)
     with counting() as counts:
         for _ in range(3):
             step()
-    expected = {"launches": 3 * launches, "programs": 0, "unfused_collectives": 3 * unfused}
+    expected = {"launches": 3 * launches, "programs": 0, "unfused_collectives": 0}
     assert counts == expected
     run.finish()
 
@@ -173,11 +182,57 @@ def weights_are_large(_folder):
             nn.Linear(512, 1024),
             nn.Linear(1024, VOCAB),
         )
-    run = Run("fsdp", model)
-    run.optimizer, run.reference_optimizer = (
-        torch.optim.SGD(each.parameters(), 0.1) for each in (run.model, run.reference)
-    )
+    run = Run("fsdp", model).use_sgd()
     assert_fused(run, run.step, launches=2)
+
+
+def wide_model():
+    with seeded():
+        middle = nn.Sequential(nn.Linear(512, 1024), nn.Tanh(), nn.Linear(1024, 512))
+        return nn.Sequential(nn.Embedding(VOCAB, 512), middle, nn.Linear(512, VOCAB))
+
+
+@check
+def weights_are_sharded_along_their_last_axis(_folder):
+    run = Run("fsdp", wide_model(), shard_placement_fn=lambda x: Shard(x.dim() - 1)).use_sgd()
+    assert_fused(run, run.step)
+
+
+@check
+def activations_and_gathered_weights_are_offloaded(_folder):
+    run = Run("fsdp", wide_model()).use_sgd()
+
+    def step():
+        with torch.autograd.graph.save_on_cpu():
+            loss = run.forward()
+        loss.backward()
+        run.update()
+
+    assert_fused(run, step)
+
+
+@check
+def shards_are_offloaded(_folder):
+    run = Run("fsdp", wide_model(), offload_policy=CPUOffloadPolicy()).use_sgd()
+    assert {x.device.type for x in run.model.parameters()} == {"cpu"}
+    assert_fused(run, run.step)
+    for _ in range(2):
+        run.forward().backward()
+    run.update()
+    run.step()
+    run.finish()
+
+
+@check
+def batch_norms_are_synchronized(_folder):
+    with seeded():
+        middle = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(LENGTH), nn.Tanh())
+        model = nn.Sequential(nn.Embedding(VOCAB, 8), middle, nn.Linear(8, VOCAB))
+    run = Run("ddp")
+    run.reference, model = model, nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model))
+    run.model = nn.parallel.DistributedDataParallel(model.to("tpu"))
+    assert_fused(run.use_sgd(), run.step)
+    assert_matches(run.model.module.state_dict(), run.reference.state_dict())
 
 
 @check

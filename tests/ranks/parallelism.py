@@ -86,9 +86,9 @@ def split_tensors(model, mesh):
     parallelize_module(model[1], mesh, plan | {name: RowwiseParallel() for name in ("out", "down")})
 
 
-def shard(model, mesh):
-    fully_shard(model[1], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+def shard(model, mesh, **options):
+    fully_shard(model[1], mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
 
 
 def parallel(kind):

@@ -137,6 +137,10 @@ void serve_clients(PJRT_Api& api) {
   SERVE(Client_TopologyDescription, { lend(args.topology, object(args.client).topology); });
   SERVE(Device_GetDescription, { lend(args.device_description, object(args.device)); });
   SERVE(DeviceDescription_Id, { args.id = static_cast<int>(object(args.device_description).id); });
+  SERVE(DeviceDescription_Attributes, {
+    args.attributes = &object(args.device_description).attribute;
+    args.num_attributes = 1;
+  });
   SERVE(DeviceDescription_Kind, {
     lend_text(args.device_kind, args.device_kind_size,
               object(args.device_description).client.topology.chip.kind);

@@ -65,6 +65,7 @@ class Buffer {
   Device& device;
   const Shape shape;
   const std::shared_ptr<Signal> ready;
+  bool is_on_host = false;
 
  private:
   std::atomic<std::shared_ptr<Contents>> contents_;

@@ -43,7 +43,15 @@ Client& Client::create() {
   client = new Client;
   for (int64_t i = 0; i < client->host.local_devices(); ++i) {
     const int64_t place = client->host.first_place() + i;
-    client->devices.emplace_back(*client, place, client->topology.other_order(place));
+    const int64_t id = client->topology.other_order(place);
+    Device& device = client->devices.emplace_back(*client, place, id, client->topology.coords(id));
+    const std::string_view name = "coords";
+    device.attribute = {.struct_size = PJRT_NamedValue_STRUCT_SIZE,
+                        .name = name.data(),
+                        .name_size = name.size(),
+                        .type = PJRT_NamedValue_kInt64List,
+                        .int64_array_value = device.coords.data(),
+                        .value_size = device.coords.size()};
   }
   return *client;
 }

@@ -20,9 +20,11 @@ struct Device {
   Client& client;
   int64_t place;  // in the slice, and among the CPU plugin's devices
   int64_t id;
+  std::array<int64_t, 3> coords;
 
   PJRT_Device* inner() const;
 
+  PJRT_NamedValue attribute;  // which lends `coords`
   std::mutex mutex;
   int64_t bytes_in_use = 0, peak_bytes = 0;
   /// Launches end in their order.

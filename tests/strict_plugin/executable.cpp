@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/protobuf.h"
+#include "strict_plugin/module.h"
 #include "strict_plugin/profiler.h"
 #include "strict_plugin/settings.h"
 
@@ -94,7 +95,12 @@ std::vector<std::future<void>> run_remote_replicas(const Program& program, const
 LoadedExecutable::LoadedExecutable(std::shared_ptr<const Program> compiled)
     : program(std::move(compiled)),
       memory_(program->memory()),
-      outputs_(output_shapes(program->inner.executable())) {}
+      outputs_(output_shapes(program->inner.executable())) {
+  if (program->text.find("pinned_host") == std::string::npos) return;
+  Module module(program->text);
+  host_arguments_ = std::move(module.host_arguments);
+  host_results_ = std::move(module.host_results);
+}
 
 std::shared_ptr<Allocation> LoadedExecutable::code_on(Device& device) {
   const std::scoped_lock lock(mutex_);
@@ -112,6 +118,8 @@ LoadedExecutable::Launch LoadedExecutable::launch(Device& device, Arguments argu
   std::vector<PJRT_Buffer*> handles;
   for (const Buffer* argument : arguments) {
     require(&argument->device == &device, "an argument is on another device");
+    require(argument->is_on_host == host_arguments_.contains(handles.size()),
+            "an argument is in another kind of memory");
     handles.push_back(inputs.emplace_back(argument->contents())->value().get());
     if (!failure) failure = inputs.back()->failure;
   }
@@ -125,6 +133,10 @@ LoadedExecutable::Launch LoadedExecutable::launch(Device& device, Arguments argu
     reusable.emplace(each->shape.device_bytes(), each->contents()->memory);
   std::vector<std::shared_ptr<Allocation>> memory;
   for (const Shape& shape : outputs_) {
+    if (host_results_.contains(memory.size())) {
+      memory.emplace_back();
+      continue;
+    }
     auto reused = reusable.extract(shape.device_bytes());
     memory.push_back(reused ? reused.mapped()
                             : std::make_shared<Allocation>(device, shape.device_bytes()));
@@ -157,6 +169,7 @@ LoadedExecutable::Launch LoadedExecutable::launch(Device& device, Arguments argu
     contents->memory = memory[i];
     contents->failure = failure;
     launch.outputs.push_back(std::make_unique<Buffer>(device, outputs_[i], contents, launch.done));
+    launch.outputs.back()->is_on_host = host_results_.contains(i);
   }
   return launch;
 }

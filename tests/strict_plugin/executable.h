@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "strict_plugin/buffer.h"
 #include "strict_plugin/program.h"
@@ -29,6 +30,7 @@ class LoadedExecutable {
 
   pjrt::MemoryUse memory_;
   std::vector<Shape> outputs_;
+  std::set<size_t> host_arguments_, host_results_;
   std::mutex mutex_;
   std::map<const Device*, std::shared_ptr<Allocation>> code_;
 };

@@ -82,7 +82,12 @@ Module::Module(std::string_view source) : text(source) {
       for (std::string_view argument : split(between(line, "@main(%", " -> "), ", %")) {
         if (argument.find("tf.aliasing_output") != kNone || argument.find("buffer_donor") != kNone)
           donated.push_back(std::ssize(arguments));
+        if (argument.find("pinned_host") != kNone) host_arguments.insert(arguments.size());
         arguments.push_back(tensors_in(argument).at(0));
+      }
+      const auto results = split(line.substr(std::min(line.find(" -> "), line.size())), "tensor<");
+      for (size_t i = 1; i < results.size(); ++i) {
+        if (results[i].find("pinned_host") != kNone) host_results.insert(i - 1);
       }
     } else if (line.starts_with("})") && !open.empty()) {
       read_signature(instructions[open.back()], line);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,6 +31,8 @@ struct Instruction {
   /// Without its dialect.
   std::string_view name() const { return op.substr(op.find('.') + 1); }
   bool is_product() const { return op == "stablehlo.dot_general" || op == "stablehlo.convolution"; }
+  /// The kind of memory that it copies its operand to, if that is what it does.
+  std::string_view placement() const { return attribute("_xla_buffer_placement = \"", "\""); }
   /// What follows `key` in the attributes, up to `end`. Empty if it is not there.
   std::string_view attribute(std::string_view key, std::string_view end) const;
 };
@@ -43,6 +46,8 @@ struct Module {
   /// The types of the entry's arguments, and the places of those that it may take over.
   std::vector<Tensor> arguments;
   std::vector<int64_t> donated;
+  /// The places of the arguments and results that are in the host's memory.
+  std::set<size_t> host_arguments, host_results;
 };
 
 }  // namespace torch_tpu::strict

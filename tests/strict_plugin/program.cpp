@@ -76,6 +76,8 @@ std::shared_ptr<Program> Program::compile(const Topology& topology, const pjrt::
   }
   if (cpu == nullptr) cpu = &cpu_client(places.empty() ? 1 : topology.devices);
   std::string safe = safe_for_the_cpu(module);
+  for (size_t at = 0; (at = safe.find("mhlo.memory_kind", at)) != safe.npos;)
+    safe.replace(at, 4, "none");
   if (rounds()) safe = rounded_as_on_a_chip(Module(safe));
   safe = hlo::with_staged_sums(safe);
   program->inner = cpu->compile(safe, pjrt::compile_options(given.overrides, false, places));

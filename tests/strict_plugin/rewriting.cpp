@@ -89,6 +89,7 @@ std::string safe_for_the_cpu(const Module& module) {
   return Writer::rewritten(
       module, "safe", [&](Writer& out, const Instruction& each, const std::vector<Value>& given) {
         if (each.is_product()) widen_product(out, each, given);
+        if (!each.placement().empty()) out.emit("optimization_barrier", given);
         if (each.op != kUpdate) return;
         const std::string_view maker = makers[each.operands[0]];
         if (!maker.empty() && maker != kUpdate) update_by_selection(out, given);

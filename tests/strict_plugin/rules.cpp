@@ -101,6 +101,24 @@ void check_instruction(const Instruction& instruction) {
   }
 }
 
+// Values are named by their numbers, and the arguments come first.
+void check_placements(const Module& module) {
+  std::set<std::string> on_host;
+  for (size_t place : module.host_arguments) on_host.insert(str('%', place + 1));
+  for (const Instruction& instruction : module.instructions) {
+    for (size_t i = 0; i < instruction.operands.size(); ++i) {
+      const bool is_there = on_host.contains(std::string(instruction.operands[i]));
+      const bool is_expected = instruction.op == "func.return"
+                                   ? module.host_results.contains(i)
+                                   : instruction.placement() == "device";
+      require(is_there == is_expected, instruction.op, " takes a value that is ",
+              is_there ? "" : "not ", "in the host's memory");
+    }
+    if (instruction.placement() == "pinned_host") on_host.emplace(instruction.results);
+    if (instruction.op == "func.return") return;
+  }
+}
+
 }  // namespace
 
 std::set<std::string> words_of(const Module& module) {
@@ -129,6 +147,7 @@ void check_rules(const Module& module, bool tupled_arguments) {
   require(tupled_arguments || module.arguments.size() <= kMostUntupledArguments, "over ",
           kMostUntupledArguments, " arguments must be passed as one tuple");
   for (const Instruction& instruction : module.instructions) check_instruction(instruction);
+  check_placements(module);
   static const auto& allowed = *new std::set(allowed_words());
   for (const std::string& word : words_of(module)) {
     require(allowed.contains(word), "libtpu has not been seen to accept ", word,

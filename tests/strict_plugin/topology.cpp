@@ -1,7 +1,5 @@
 #include "strict_plugin/topology.h"
 
-#include <array>
-
 #include "strict_plugin/settings.h"
 
 namespace torch_tpu::strict {
@@ -34,6 +32,16 @@ int64_t Topology::memory_limit() const {
 int64_t Topology::other_order(int64_t number) const {
   require(number >= 0 && number < devices, "the slice ", name(), " has no device ", number);
   return devices - 1 - number;
+}
+
+std::array<int64_t, 3> Topology::coords(int64_t id) const {
+  std::array<int64_t, 3> found{};
+  int64_t rest = id / chip.devices;
+  for (size_t axis = 0; std::string_view length : split(shape, "x")) {
+    found.at(axis++) = rest % product_of(length, "x");
+    rest /= product_of(length, "x");
+  }
+  return found;
 }
 
 }  // namespace torch_tpu::strict

@@ -1,6 +1,7 @@
 // Chips and slices.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -24,6 +25,8 @@ struct Topology {
   int64_t memory_limit() const;
   /// The id of the device at each place of the slice, and the place of each id. Ids run backwards.
   int64_t other_order(int64_t number) const;
+  /// Those of the chip of a device. The first changes fastest with its id.
+  std::array<int64_t, 3> coords(int64_t id) const;
 
   const Chip& chip;
   std::string shape;

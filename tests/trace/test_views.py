@@ -203,3 +203,28 @@ def test_a_shift_of_values_that_xla_finds_to_be_the_same():
         return z
 
     assert_like_cpu(program)
+
+
+@pytest.mark.parametrize(("cut", "joined"), [(0, 1), (1, 0), (2, -1), (1, 1), (-1, 1)])
+@pytest.mark.parametrize(
+    "view", [lambda x: x[0], lambda x: x[1].mT, lambda x: x[:, 1:5, :, 0], lambda x: x[1, :7]]
+)
+def test_chunks_of_one_tensor_are_joined(view, cut, joined):
+    def program(device):
+        x = torch.randn(8, 8, 8, 8).to(device)
+        chunks = view(x).chunk(4, cut)
+        chunks = [each for each in chunks if each.shape == chunks[0].shape]
+        out = torch.empty(0, dtype=torch.float64, device=device)
+        results = torch.cat(chunks, joined), torch.cat(chunks[::-1], joined, out=out)
+        results[0].add_(1)
+        return x, results, torch.tensor(results[0].stride())
+
+    assert_like_cpu(program)
+
+
+def test_joining_chunks_records_no_op_for_each():
+    x = torch.ones(256, 4).to(DEVICE)
+    before = count("pending_ops")
+    joined = torch.cat(x.chunk(256), 1)
+    assert count("pending_ops") - before < 8
+    assert joined.shape == (1, 1024)

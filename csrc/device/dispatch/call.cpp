@@ -29,7 +29,8 @@ Binding::Binding(c10::OperatorHandle handle, const ops::Lowering& lowering)
       has_in_place_form(c10::Dispatcher::singleton()
                             .findSchema({op.schema().name() + '_', op.schema().overload_name()})
                             .has_value()),
-      is_convolution(op.schema().name() == "aten::convolution") {
+      is_convolution(op.schema().name() == "aten::convolution"),
+      is_cat(op.schema().name() == "aten::cat") {
   std::vector<int> positions;
   for (int i = 0; i < std::ssize(lowering.params); ++i) {
     const Param param = lowering.params[i];

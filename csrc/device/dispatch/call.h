@@ -32,7 +32,7 @@ struct Binding {
   bool takes_indices = false;
   bool structured;
   bool has_in_place_form;
-  bool is_convolution;
+  bool is_convolution, is_cat;
 };
 
 class Call {

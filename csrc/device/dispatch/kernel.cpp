@@ -95,6 +95,7 @@ void Kernel::run(torch::jit::Stack& stack, uint64_t shared) const {
   if (form_ == Form::InPlace && write_to_expanded(op_.schema(), stack)) return;
   if (binding_->is_convolution && trace_convolution(stack)) return;
   if (binding_->takes_indices && prepare_indices(op_, stack)) return;
+  if (binding_->is_cat) join_chunks(std::span(stack).last(op_.schema().arguments().size()));
   translated([&] { record(stack, shared); });
 }
 

@@ -38,6 +38,9 @@ class Kernel final : public c10::OperatorKernel {
 /// positions, which reads their counts. Returns true if it has served the call without that.
 bool prepare_indices(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
+/// For the arguments of `cat`: puts one tensor in the place of many chunks of another.
+void join_chunks(std::span<c10::IValue> arguments);
+
 /// Under the tracer it serves a call of `convolution` as `_convolution`, and returns true.
 bool trace_convolution(torch::jit::Stack& stack);
 

@@ -62,6 +62,7 @@ std::vector<Recomputation> recomputations(const Graph& graph) {
 }
 
 Graph checkpoint_barriers(Graph graph) {
+  if (std::ranges::none_of(graph.nodes, &Node::recomputed)) return graph;
   const std::vector<Recomputation> repeats = recomputations(graph);
   if (repeats.empty()) return graph;
   std::vector<Node> nodes = std::exchange(graph.nodes, {});

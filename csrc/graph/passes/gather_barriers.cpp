@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <map>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "graph/barriers.h"
 #include "graph/pipeline.h"
@@ -16,37 +15,27 @@ namespace {
 
 constexpr size_t kNone = SIZE_MAX;
 
-// Places are among the nodes.
-struct Flow {
-  explicit Flow(const Graph& graph);
-
-  std::vector<Role> roles;
-  std::vector<size_t> maker, last_use;  // by slot
-  /// The place of each gather of weights, and of the first activation that is made with them.
+// The place of each gather of weights, and of the first activation that is made with them.
+std::map<size_t, size_t> gathers_of(const Flow& flow) {
+  const Graph& graph = flow.graph;
   std::map<size_t, size_t> gathers;
-};
-
-Flow::Flow(const Graph& graph)
-    : roles(roles_of(graph)), maker(graph.types.size()), last_use(graph.types.size()) {
   std::vector<size_t> gather_of(graph.types.size(), kNone);
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
     const Node& node = graph.nodes[i];
-    const Role role = roles[node.results[0]];
+    const Role role = flow.roles[node.results[0]];
     size_t gather = kNone;
     if (node.operation->gathers && role == Role::Weight) gathers[gather = i] = kNone;
     for (Slot operand : node.operands) {
-      if (is_input(operand)) continue;
-      last_use[operand] = i;
-      if (gather_of[operand] == kNone) continue;
+      if (is_input(operand) || gather_of[operand] == kNone) continue;
       if (role == Role::Weight) gather = std::min(gather, gather_of[operand]);
       size_t& first_use = gathers[gather_of[operand]];
       if (role == Role::Activation) first_use = std::min(first_use, i);
     }
     for (Slot result : node.results) {
-      maker[result] = i;
       if (!node.forwards) gather_of[result] = gather;
     }
   }
+  return gathers;
 }
 
 struct Tie {
@@ -55,24 +44,9 @@ struct Tie {
   std::vector<size_t> hoisted;  // what makes the gather's operand, and must come before the barrier
 };
 
-// The latest that is made in [from, place), and still needed.
-std::optional<Slot> activation_at(const Graph& graph, const Flow& flow, size_t from, size_t place) {
-  for (size_t i = place; i-- > from;) {
-    for (Slot slot : graph.nodes[i].results) {
-      const hlo::Type& type = graph.types[slot];
-      if (flow.roles[slot] == Role::Activation && type.rank() > 1 && is_float(type.dtype) &&
-          flow.last_use[slot] >= place) {
-        return slot;
-      }
-    }
-  }
-  return std::nullopt;
-}
-
 // In order. Nothing if one is part of more than this gather's preparation.
-std::optional<std::vector<size_t>> preparation(const Graph& graph, const Flow& flow, size_t place,
-                                               size_t gather,
-                                               const std::unordered_set<Slot>& guarded) {
+std::optional<std::vector<size_t>> preparation(const Flow& flow, size_t place, size_t gather) {
+  const Graph& graph = flow.graph;
   std::set<size_t> found;
   for (std::vector<size_t> open{gather}; !open.empty();) {
     const Node& node = graph.nodes[open.back()];
@@ -80,7 +54,8 @@ std::optional<std::vector<size_t>> preparation(const Graph& graph, const Flow& f
     for (Slot operand : node.operands) {
       if (is_input(operand) || flow.maker[operand] < place) continue;
       const ops::Operation& operation = *graph.nodes[flow.maker[operand]].operation;
-      if (operation.has_checks || operation.peers || guarded.contains(operand)) return std::nullopt;
+      if (operation.has_checks || operation.peers || flow.guarded.contains(operand))
+        return std::nullopt;
       if (found.insert(flow.maker[operand]).second) open.push_back(flow.maker[operand]);
     }
   }
@@ -91,21 +66,19 @@ std::optional<std::vector<size_t>> preparation(const Graph& graph, const Flow& f
 // prefetch, and is where it should be. Any other belongs where the last one was called.
 std::multimap<size_t, Tie> ties_of(const Graph& graph) {
   const Flow flow(graph);
-  std::unordered_set<Slot> guarded;  // a failed check gives these other values
-  for (const Write& write : graph.checked_writes) guarded.insert({write.value, write.before});
   std::multimap<size_t, Tie> ties;
   std::optional<std::pair<size_t, size_t>> last;
   std::optional<Slot> activation;
   size_t searched = 0;
-  for (const auto& [gather, first_use] : flow.gathers) {
+  for (const auto& [gather, first_use] : gathers_of(flow)) {
     if (first_use == kNone) continue;
     const auto before = std::exchange(last, {{gather, first_use}});
     if (!before) continue;
     const size_t place = gather < before->second ? gather : before->first;
-    if (const auto later = activation_at(graph, flow, std::exchange(searched, place), place))
+    if (const auto later = flow.activation(std::exchange(searched, place), place, place))
       activation = later;
-    const auto hoisted = preparation(graph, flow, place, gather, guarded);
-    if (activation && hoisted && !guarded.contains(*activation))
+    const auto hoisted = preparation(flow, place, gather);
+    if (activation && hoisted && !flow.guarded.contains(*activation))
       ties.emplace(place, Tie{gather, *activation, *hoisted});
   }
   return ties;

@@ -14,7 +14,9 @@ from torch_tpu._patches import (
     defaults,
     distributed,
     lightning,
+    offload,
     profiler,
+    sync_batch_norm,
     tensors,
     torchtitan,
     trainer,
@@ -91,6 +93,21 @@ TORCH = [
         },
         needs=("torch._utils:_get_available_device_type",),
     ),
+    Patch(
+        "nn.SyncBatchNorm",
+        "It has only CUDA's kernels, and reads the ranks' counts to the host in every layer.",
+        {"torch.nn.modules._functions:SyncBatchNorm.apply": sync_batch_norm.sum_without_reading},
+    ),
+    Patch(
+        "save_on_cpu inside the step's program",
+        "Its hooks make CPU tensors, each of which ends the program and waits for it.",
+        {"torch.autograd.graph:save_on_cpu.__init__": offload.save_inside_the_program},
+        needs=(
+            "torch._C._functorch:is_functorch_wrapped_tensor",
+            "torch:_is_functional_tensor",
+            "torch:Tensor._is_zerotensor",
+        ),
+    ),
 ]
 SINCE_TORCH_2_13 = Patch(
     "Summing a chunked linear_cross_entropy in float32",
@@ -121,6 +138,17 @@ ASYNC_SAVE = Patch(
         )
     },
     needs=("torch.distributed:ProcessGroup._get_backend",),
+)
+_FSDP = "torch.distributed.fsdp._fully_shard"
+FSDP_OFFLOAD = Patch(
+    "FSDP2's offload inside the step's program",
+    "It copies each layer's gradients to CPU tensors, which ends the program and waits for it.",
+    {
+        f"{_FSDP}._fsdp_param_group:foreach_reduce": offload.read_gradients_later,
+        f"{_FSDP}._fsdp_state:FSDPState._root_post_backward_final_callback": (
+            offload.read_gradients_at_the_end
+        ),
+    },
 )
 TRANSFORMERS_FLEX = Patch(
     'attn_implementation="flex_attention" in transformers',
@@ -189,6 +217,7 @@ def install() -> None:
     _apply_with("torch.nn.attention.flex_attention", "flex_attention", FLEX_ATTENTION)
     _apply_with(_CONTEXT_PARALLEL, "context_parallel", CONTEXT_PARALLEL)
     _apply_with(_ASYNC_SAVE, "save_wrapper", ASYNC_SAVE)
+    _apply_with(f"{_FSDP}._fsdp_state", "FSDPState", FSDP_OFFLOAD)
     _apply_with("transformers.utils", "is_torch_available", TRANSFORMERS_FLEX)
     _apply_with("transformers.integrations.sdpa_attention", "repeat_kv", TRANSFORMERS_GROUPS)
     _apply_with("torchtitan.models.moe.kernels", "fill_indices_wrapper", TORCHTITAN)

@@ -1,15 +1,20 @@
 """What the device adds to `torch.distributed`."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from torch_tpu import _C
-from torch_tpu._runtime import process_group
+from torch_tpu._runtime import process_group, torus
 from torch_tpu.tpu._modes import in_context
 
-__all__ = ["init_stand_in", "spmd_safe"]
+__all__ = ["init_device_mesh", "init_stand_in", "spmd_safe"]
 
 _IN_FORCE = object()
 _C.set_spmd_object(_IN_FORCE)
@@ -25,6 +30,34 @@ def spmd_safe() -> Iterator[None]:
     with in_context(_C.SPMD_KEY, _IN_FORCE):
         yield
     _C.launch_pending(_C.current_device())
+
+
+def init_device_mesh(
+    mesh_shape: Sequence[int], *, mesh_dim_names: tuple[str, ...] | None = None
+) -> DeviceMesh:
+    """As PyTorch's, but each group's chips are neighbours on the slice, most of all the last axis's.
+
+    Ranks are then not in order, so take a rank's share of the data from `mesh.get_local_rank`.
+    """
+    if not dist.is_initialized():
+        dist.init_process_group()
+    size = dist.get_world_size()
+    if math.prod(mesh_shape) != size or min(mesh_shape, default=0) < 1:
+        raise ValueError(f"A mesh of shape {tuple(mesh_shape)} does not have the job's {size} ranks")
+    ranks = None
+    if dist.get_backend() != process_group.STAND_IN and _C.platform() == "tpu":
+        coords: list[Any] = [None] * size
+        dist.all_gather_object(coords, _C.device_coords(_C.current_device()))
+        ranks = torus.arranged(mesh_shape, coords)
+        if ranks is None:
+            warnings.warn(
+                f"torch_tpu: the ranks' chips ({coords}) make no mesh of shape "
+                f"{tuple(mesh_shape)} that follows the torus, so the ranks keep their order.",
+                stacklevel=2,
+            )
+    if ranks is None:
+        ranks = torch.arange(size, device="cpu").view(tuple(mesh_shape))
+    return DeviceMesh("tpu", ranks, mesh_dim_names=mesh_dim_names)
 
 
 def init_stand_in(world_size: int, rank: int = 0) -> None:

@@ -103,6 +103,17 @@ def _even_scatters(device: str) -> torch.Tensor:
     return rows[:128].index_add(0, order // 2, rows.index_copy(0, order, rows)).float()
 
 
+def _offload(device: str) -> torch.Tensor:
+    x, gradients = torch.randn(256, 256).to(device).requires_grad_(), []
+    for reads in (False, True):  # a read leaves what is saved on the host between two programs
+        with torch.autograd.graph.save_on_cpu():
+            loss = (x + 1).square().sum()
+        if reads:
+            loss.item()
+        gradients.append(torch.autograd.grad(loss, x)[0].cpu())
+    return torch.stack(gradients).to(device)
+
+
 def _profile() -> str:
     with tempfile.TemporaryDirectory() as folder:
         with torch.profiler.profile() as profile:
@@ -138,6 +149,7 @@ FORMS = {
     "a sliding window": _compared(_sliding_window, 2e-3),
     "narrow sums": _compared(_narrow_sums, 0),
     "even scatters": _compared(_even_scatters, 0),
+    "offload": _compared(_offload, 0),
     "the profiler": _profile,
 }
 

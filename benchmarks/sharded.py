@@ -22,7 +22,7 @@ class Job:
     recompute_every: int = 1
     #: Whether every fourth keeps its attention's output, by selective checkpointing.
     keeps_attention: bool = False
-    #: Whether each layer's input waits on the host, by `save_on_cpu`.
+    #: Whether attention and the MLP are computed again apart, from inputs that wait on the host.
     offloads: bool = False
 
 
@@ -34,14 +34,37 @@ JOBS = {
         recompute_every=2,
     ),
     "llama-8b": Job(RUNS["llama-8b"], keeps_attention=True),
-    "llama-70b": Job(dataclasses.replace(RUNS["llama-70b"], sequences=1), tensor_parallel=2),
+    "llama-70b": Job(RUNS["llama-70b"], keeps_attention=True, offloads=True),
+    "llama-70b-tensor": Job(
+        dataclasses.replace(RUNS["llama-70b"], name="Llama 3.1 70B, in pairs", sequences=4),
+        tensor_parallel=2,
+        keeps_attention=True,
+        offloads=True,
+    ),
     "mixtral": Job(dataclasses.replace(RUNS["mixtral"], sequences=8)),
 }
 
 
+def in_offloaded_halves(layer: Any, keeps_attention: bool, x: Any, **others: Any) -> Any:
+    """Neither half needs its last product again, nor that product's sum over the ranks."""
+    from torch.autograd.graph import save_on_cpu
+    from torch.utils.checkpoint import checkpoint
+
+    def attend(y: Any) -> Any:
+        return layer.self_attn(hidden_states=y, **others)[0]
+
+    again = functools.partial(checkpoint, use_reentrant=False)
+    with save_on_cpu():
+        if keeps_attention:
+            x = x + attend(again(layer.input_layernorm, x))
+        else:
+            x = x + again(lambda y: attend(layer.input_layernorm(y)), x)
+        return x + again(lambda y: layer.mlp(layer.post_attention_layernorm(y)), x)
+
+
 def sharded_model(job: Job) -> Any:
     import torch
-    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import Replicate, Shard, parallel
@@ -59,7 +82,7 @@ def sharded_model(job: Job) -> Any:
 
     def placement(weight: torch.Tensor) -> Shard | None:
         """There are fewer experts than chips."""
-        return Shard(1) if weight.dim() == 3 else None
+        return Shard(1) if len(weight) == run.experts else None
 
     shard: Any = functools.partial(
         fully_shard, mesh=mesh["data"], mp_policy=policy, shard_placement_fn=placement
@@ -84,11 +107,11 @@ def sharded_model(job: Job) -> Any:
     for index, layer in enumerate(layers):
         if job.tensor_parallel > 1:
             parallel.parallelize_module(layer, mesh["tensor"], plan)
-        if index % job.recompute_every == 0:
-            keeps = job.keeps_attention and index % 4 == 1
-            layers[index] = checkpoint_wrapper(layer, **selective if keeps else {})
+        keeps = job.keeps_attention and index % 4 == 1
         if job.offloads:
-            layers[index] = offload_wrapper(layers[index])
+            layer.forward = functools.partial(in_offloaded_halves, layer, keeps)
+        elif index % job.recompute_every == 0:
+            layers[index] = checkpoint_wrapper(layer, **selective if keeps else {})
         shard(layers[index])
     shard(model.model.embed_tokens)
     return shard(model).to_empty(device="tpu")

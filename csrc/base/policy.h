@@ -49,12 +49,19 @@ inline constexpr int64_t kFewestOffloadedBytes = 1 << 16;
 /// A step's collectives are deferred once its backward pass has repeated one of this many before
 /// it. A GAN has two kinds of step, and with more, sizes that change at random would often match.
 inline constexpr size_t kRememberedSteps = 2;
+/// Each step that is new adds 2 to a doubt, up to the second of these, and each repeat takes 1
+/// away. From the first on, a repeat is taken for chance, as under a router, and not worth a large
+/// compile.
+inline constexpr int kTooMuchDoubt = 5, kMostDoubt = 10;
 /// A rank that has recorded nothing for this long may be waiting for one that needs its deferred
 /// collectives. A shorter pause of a data loader must not cost a step its one program.
 inline constexpr std::chrono::milliseconds kLongestDeferral{2000};
 /// A weight of this size is gathered by itself, which saves a copy. For a smaller one the copy
 /// costs less than the latency of another collective.
 inline constexpr int64_t kLargeWeightBytes = 1 << 20;
+/// A product of this size is summed over the ranks in so many blocks, each of which still takes far
+/// longer to send than to start.
+inline constexpr int64_t kLargeSumBytes = 32 << 20, kSummedBlocks = 4;
 /// An uneven all-to-all of more rows than the second, narrower than the first, goes by slices,
 /// whose sizes are part of its programs. Its indices would outweigh its elements.
 inline constexpr int64_t kNarrowestIndexedRow = 16, kMostNarrowRows = 1 << 14;

@@ -43,16 +43,16 @@ void move_all(trace::Storage& to, trace::Storage& from, const hlo::Type& type, b
   execution::record(placement(type, to_host), {&source, 1}, {}, {&target, 1}, origin);
 }
 
-// JAX is known to offload narrow floats. A weight stays anyway, unless it has been gathered.
-bool is_worth_moving(const at::Tensor& tensor, trace::Storage& storage) {
+// JAX is known to offload narrow floats.
+bool is_worth_moving(const at::Tensor& tensor, trace::Storage& storage, bool is_weight) {
   return tensor.is_floating_point() && tensor.element_size() <= 4 &&
          storage.bytes() >= policy::kFewestOffloadedBytes &&
-         !(is_parameter(tensor) && storage.long_lived() && !storage.was_freed);
+         !(is_weight && storage.long_lived() && !storage.was_freed);
 }
 
 }  // namespace
 
-Offloaded::Offloaded(const at::Tensor& tensor)
+Offloaded::Offloaded(const at::Tensor& tensor, bool is_weight)
     : layout_(tensor.sizes(),
               tensor.is_non_overlapping_and_dense()
                   ? tensor.strides().vec()
@@ -68,7 +68,7 @@ Offloaded::Offloaded(const at::Tensor& tensor)
   const auto fresh = std::make_shared<trace::Storage>(storage.device(), storage.bytes());
   translated([&] {
     runtime::Lock lock = runtime::global_lock();
-    is_on_host_ = is_worth_moving(whole, storage);
+    is_on_host_ = is_worth_moving(whole, storage, is_weight);
     // Several ops often save one value, each in a shape of its own.
     if (is_on_host_) kept_ = storage.offloaded.lock();
     const trace::Array* value = kept_ ? kept_->value() : storage.value();

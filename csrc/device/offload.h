@@ -8,7 +8,8 @@ namespace torch_tpu::device {
 /// Nothing is launched or waited for to make or restore one. Later writes do not change it.
 class Offloaded {
  public:
-  explicit Offloaded(const at::Tensor& tensor);
+  /// A weight stays on the device, as it would anyway, unless it has been gathered.
+  Offloaded(const at::Tensor& tensor, bool is_weight);
 
   /// A new tensor on the device, with the same strides if those were dense.
   at::Tensor restore() const;

@@ -38,6 +38,21 @@ void watch(const std::weak_ptr<Trace>& watched, std::chrono::milliseconds patien
   trace->watched = false;
 }
 
+void end_training_step(Lock& lock, Trace& trace) {
+  const bool was_repeating = trace.steps.repeating();
+  const int unfused = trace.steps.unfused();
+  trace.steps.end_step(in_dry_run());
+  if (unfused < policy::kUnfusedSteps && trace.steps.unfused() == policy::kUnfusedSteps) {
+    std::cerr << str("torch_tpu: the ranks have differed in each of the last ",
+                     policy::kUnfusedSteps,
+                     " steps, so each collective is a program of its own, which is slower. Give "
+                     "all ranks the same ops and sizes, and read values after the optimizer's "
+                     "step.\n");
+  }
+  if (!trace.promised && (was_repeating || trace.steps.repeating()))
+    flush(lock, trace, trace.end());
+}
+
 }  // namespace
 
 void launch_collectives(Lock& lock, int device, WhichTraces which) {
@@ -81,19 +96,15 @@ void after_optimizer_step(int device) {
   const EventScope events;
   Lock lock = global_lock();
   if (Capture::current() != nullptr) return;
-  const std::shared_ptr<Trace> trace = Trace::of_this_thread(device);
-  const bool was_repeating = trace->steps.repeating();
-  const int unfused = trace->steps.unfused();
-  trace->steps.end_step(in_dry_run());
-  if (unfused < policy::kUnfusedSteps && trace->steps.unfused() == policy::kUnfusedSteps) {
-    std::cerr << str("torch_tpu: the ranks have differed in each of the last ",
-                     policy::kUnfusedSteps,
-                     " steps, so each collective is a program of its own, which is slower. Give "
-                     "all ranks the same ops and sizes, and read values after the optimizer's "
-                     "step.\n");
+  end_training_step(lock, *Trace::of_this_thread(device));
+}
+
+void before_optimizer_on_host(int device) {
+  const EventScope events;
+  Lock lock = global_lock();
+  for (const std::shared_ptr<Trace>& trace : Trace::active_on(device)) {
+    if (trace->steps.under_way()) end_training_step(lock, *trace);
   }
-  if (!trace->promised && (was_repeating || trace->steps.repeating()))
-    flush(lock, *trace, trace->end());
 }
 
 }  // namespace torch_tpu::execution

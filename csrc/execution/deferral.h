@@ -26,7 +26,7 @@ class PutOff {
  public:
   explicit PutOff(Trace& trace) : trace_(trace.weak_from_this()), end_(trace.collectives_end()) {}
 
-  // These, and the function below, take the lock themselves.
+  // These, and the functions below, take the lock themselves.
   bool is_launched() const;
   void launch() const;
 
@@ -37,5 +37,7 @@ class PutOff {
 
 /// A step that repeats is launched here, where the same tensors are alive on every rank.
 void after_optimizer_step(int device);
+/// The same where the CPU will update the weights. It may be called on autograd's thread.
+void before_optimizer_on_host(int device);
 
 }  // namespace torch_tpu::execution

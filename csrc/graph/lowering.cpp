@@ -8,6 +8,7 @@
 #include "graph/write_guards.h"
 #include "hlo/placement.h"
 #include "ops/flat_buffers.h"
+#include "ops/pipelined_sums.h"
 
 namespace torch_tpu::graph {
 namespace {
@@ -101,7 +102,9 @@ Lowered::Lowered(const Graph& graph, const ops::Target& target,
     builder.set_location("");
     results.push_back(translation.flag());
   }
-  if (!graph.mesh.replicas.empty()) results = without_flat_buffers(translation, std::move(results));
+  if (graph.mesh.replicas.empty()) return;
+  results = without_flat_buffers(translation, std::move(results));
+  if (target.has_matrix_unit) results = ops::with_pipelined_sums(builder, std::move(results));
 }
 
 std::optional<size_t> Lowered::position_of(hlo::Value value) const {

@@ -103,6 +103,7 @@ void bind_runtime(py::module_& m) {
   m.def("begin_optimizer_step", &execution::begin_optimizer_step, WithoutGil());
   m.def("end_optimizer_step", &execution::end_optimizer_step, WithoutGil());
   m.def("after_optimizer_step", &execution::after_optimizer_step, WithoutGil());
+  m.def("before_optimizer_on_host", &execution::before_optimizer_on_host, WithoutGil());
   m.def("take_undone_steps", &runtime::take_undone);
   m.def("forget_sizes", &execution::forget_sizes, WithoutGil());
   m.def("forget_programs", &execution::forget_programs, WithoutGil());
@@ -149,7 +150,7 @@ void bind_device(py::module_& m) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
   });
   py::class_<device::Offloaded>(m, "Offloaded")
-      .def(py::init<at::Tensor>())
+      .def(py::init<at::Tensor, bool>())
       .def("restore", &device::Offloaded::restore)
       .def("read", &device::Offloaded::read);
   m.def("object_in_context", [](const std::string& key) {

@@ -19,9 +19,11 @@ bool StepHistory::expects(const ops::Operation& collective, bool may_bring_weigh
 void StepHistory::end_step(bool trusting) {
   if (current_.backward == Digest()) return;  // a second optimizer
   unfused_ = std::exchange(differed, false) ? unfused_ + 1 : 0;
+  const bool repeats =
+      std::ranges::find(recent_, current_.backward, &Step::backward) != recent_.end();
+  doubt_ = std::clamp(doubt_ + (repeats ? -1 : 2), 0, policy::kMostDoubt);
   repeating_ =
-      !current_.collectives.empty() &&
-      (trusting || std::ranges::find(recent_, current_.backward, &Step::backward) != recent_.end());
+      !current_.collectives.empty() && (trusting || (repeats && doubt_ < policy::kTooMuchDoubt));
   recent_.push_back(std::exchange(current_, {}));
   if (recent_.size() > policy::kRememberedSteps) recent_.pop_front();
   begun_ = false;

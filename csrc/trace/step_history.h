@@ -42,7 +42,7 @@ class StepHistory {
 
   Step current_;
   std::deque<Step> recent_;
-  int unfused_ = 0;
+  int unfused_ = 0, doubt_ = 0;
   bool begun_ = false, repeating_ = false;
 };
 

@@ -40,16 +40,20 @@ _ASYNC_GATHERS = {
     "xla_enable_async_all_gather": "true",
     "xla_tpu_overlap_compute_collective_tc": "true",
 }
-_FUSED_GATHERS = _ASYNC_GATHERS | {
-    f"xla_tpu_enable_async_collective_fusion{part}": "true"
-    for part in ("", "_fuse_all_gather", "_multiple_steps")
-}
+_FUSED_COLLECTIVES = (
+    _ASYNC_GATHERS
+    | {"xla_enable_async_all_reduce": "true"}
+    | {
+        f"xla_tpu_enable_async_collective_fusion{part}": "true"
+        for part in ("", "_fuse_all_gather", "_fuse_all_reduce", "_multiple_steps")
+    }
+)
 #: The compiler's options with which MaxText has collectives run under compute, from its
 #: benchmarks/xla_flags_library.py. It has none for v4, and v7 overlaps them by default.
 OVERLAP_OPTIONS = {
-    "v5e": _FUSED_GATHERS,
+    "v5e": _FUSED_COLLECTIVES,
     "v5p": _ASYNC_GATHERS | {"xla_tpu_enable_async_collective_fusion": "false"},
-    "v6e": _FUSED_GATHERS
+    "v6e": _FUSED_COLLECTIVES
     | {
         "xla_tpu_use_minor_sharding_for_major_trivial_input": "true",
         "xla_tpu_relayout_group_size_threshold_for_reduce_scatter": "1",

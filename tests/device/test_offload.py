@@ -119,16 +119,24 @@ def test_what_is_saved_is_not_counted_as_the_devices():
 
 
 def test_each_activation_goes_to_the_host_once_and_no_weight_does():
-    step, x = training(layers(DEVICE)), torch.randn(ROWS, WIDTH).to(DEVICE)
+    model, x = layers(DEVICE), torch.randn(ROWS, WIDTH).to(DEVICE)
+    model[1].requires_grad_(False)
+    step = training(model)
     assert program_text(lambda: step(x)).count('placement = "pinned_host"') == 4
 
 
 def test_the_estimated_peak_does_not_grow_with_depth():
-    def peak(depth):
-        step, x = training(layers(DEVICE, depth)), torch.empty(1 << 16, WIDTH, device=DEVICE)
-        return torch_tpu.estimate(lambda: step(x), "v6e", libtpu=False).peak_bytes
+    x, weight = (torch.empty(1 << 14, 1 << 14, device=DEVICE) for _ in range(2))
 
-    assert peak(24) - peak(8) < 4 * (4 * WIDTH << 16)
+    def step(depth):
+        y = given = x.detach().requires_grad_()
+        with save_on_cpu():
+            for _ in range(depth):
+                y = (y @ weight).tanh()
+        return torch.autograd.grad(y.sum(), given)
+
+    shallow, deep = (torch_tpu.estimate(lambda n=n: step(n), "v6e", libtpu=False) for n in (4, 12))
+    assert deep.peak_bytes - shallow.peak_bytes < x.nbytes
 
 
 def test_a_read_before_the_backward_pass_leaves_it_on_the_host():

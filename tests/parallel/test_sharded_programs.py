@@ -101,3 +101,23 @@ def test_a_weight_that_is_sharded_along_a_later_axis_travels_along_it():
     assert text.count(f"({shard}bf16>) -> ({whole}bf16>)") == 2 * 2 * LAYERS
     assert text.count(f"({whole}f32>) -> ({shard}f32>)") == 2 * LAYERS
     assert f"tensor<16x{WIDTH}x" not in text
+
+
+def test_a_large_product_is_summed_in_blocks_that_wait_only_for_their_own_rows():
+    (text,) = script_result("""
+        from torch_tpu._estimate import record
+        torch.tpu.distributed.init_stand_in(2)
+        x, weight = torch.ones(2, 2048, 8, device="tpu"), torch.ones(8, 2048, device="tpu")
+
+        def step():
+            with torch.tpu.distributed.spmd_safe():
+                torch.distributed.all_reduce(y := x @ weight)
+            return y
+
+        print(json.dumps([launch.text for launch in record(step, "v6e").launches]))
+    """)
+    lines = ancestry(text)
+    products = places(lines, "dot_general")
+    awaited = [lines[i][1] & set(products) for i in places(lines, "stablehlo.all_reduce")]
+    assert len(products) == 4
+    assert awaited == [{each} for each in products]

@@ -28,7 +28,9 @@ def slice_of(shape, host, devices=1):
 def extents(groups, coords):
     """How many chips the groups reach along each axis."""
     return {
-        tuple(sorted(len(set(axis)) for axis in zip(*(coords[rank] for rank in group), strict=True)))
+        tuple(
+            sorted(len(set(axis)) for axis in zip(*(coords[rank] for rank in group), strict=True))
+        )
         for group in groups.tolist()
     }
 

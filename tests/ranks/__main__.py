@@ -15,7 +15,14 @@ import torch.distributed as dist
 from benchmarks import thread_ranks
 from ranks import asynchrony, axes, collectives, fusing, mishaps, parallelism
 
-CHECKS = asynchrony.CHECKS | axes.CHECKS | collectives.CHECKS | fusing.CHECKS | mishaps.CHECKS | parallelism.CHECKS
+CHECKS = (
+    asynchrony.CHECKS
+    | axes.CHECKS
+    | collectives.CHECKS
+    | fusing.CHECKS
+    | mishaps.CHECKS
+    | parallelism.CHECKS
+)
 
 
 def run(names, folder):

@@ -104,7 +104,9 @@ def large_messages_go_both_ways_round_a_ring(rank, size, _path):
     for turn in range(4):
         x, received = mine(*LARGE) + turn, [empty(*LARGE), empty(*LARGE), empty(*LARGE[::-1])]
         ops = [dist.P2POp(dist.isend, x, to) for to in (after, before, after)]
-        ops += [dist.P2POp(dist.irecv, *y) for y in zip(received, (before, after, before), strict=True)]
+        ops += [
+            dist.P2POp(dist.irecv, *y) for y in zip(received, (before, after, before), strict=True)
+        ]
         works = dist.batch_isend_irecv(ops)
         dist.all_reduce(x)
         for work in works:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import Shard
 
-from ranks.collectives import in_threads
+from ranks.collectives import everyone, in_threads, of
 from ranks.parallelism import (
     BATCH,
     LENGTH,
@@ -121,7 +121,7 @@ def assert_fused(run, step, launches=1):
         for _ in range(3):
             step()
     expected = {"launches": 3 * launches, "programs": 0, "unfused_collectives": 0}
-    assert counts == expected
+    assert counts == expected, counts
     run.finish()
 
 
@@ -293,3 +293,29 @@ def an_evaluation_comes_between_steps(_folder):
     run.step()
     assert_matches(logits, expected, rtol=1e-3, atol=1e-4)
     assert_fused(run, run.step)
+
+
+@check
+def sizes_that_repeat_by_chance_compile_no_whole_step(_folder):
+    model = parallel("fsdp")[0]
+    optimizer = optimizer_of(model)
+
+    def unfused(length):
+        with counting() as counts:
+            model(torch.zeros(1, length, dtype=torch.long).to("tpu")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return counts["unfused_collectives"]
+
+    assert all(unfused(length) for length in (2, 3, 4, 2, 3, 3, 3, 4))
+    assert [unfused(4) for _ in range(8)][-1] == 0
+
+
+@check
+def a_large_product_is_summed(_folder):
+    """For a TPU it goes in blocks."""
+    x, weights = of(0, 2, 2048, 4), everyone(4, 2048)
+    with torch.tpu.distributed.spmd_safe():
+        weight = weights[dist.get_rank()].to("tpu")
+        dist.all_reduce(y := x.to("tpu") @ weight + x.to("tpu").square() @ weight)
+    assert torch.equal(y.cpu(), (x + x.square()) @ sum(weights))

@@ -44,7 +44,7 @@ struct CompileOptions {
       const std::string name(last(1, entry.bytes).bytes);
       require(!told_to_fail("option", name), "no such option, as STRICT_PLUGIN_FAIL asks: ", name);
       // The CPU's compiler judges the names of the others.
-      if (name.starts_with("xla_tpu_") || name == "xla_enable_async_all_gather") continue;
+      if (name.starts_with("xla_tpu_") || name.starts_with("xla_enable_async_")) continue;
       const protobuf::Field given = protobuf::fields(last(2, entry.bytes).bytes).at(0);
       if (given.number == 1) overrides.emplace_back(name, std::string(given.bytes));
       if (given.number == 2) overrides.emplace_back(name, given.value != 0);

@@ -37,9 +37,10 @@ int64_t Topology::other_order(int64_t number) const {
 std::array<int64_t, 3> Topology::coords(int64_t id) const {
   std::array<int64_t, 3> found{};
   int64_t rest = id / chip.devices;
-  for (size_t axis = 0; std::string_view length : split(shape, "x")) {
-    found.at(axis++) = rest % product_of(length, "x");
-    rest /= product_of(length, "x");
+  const auto lengths = split(shape, "x");  // a fourth counts a chip's devices
+  for (size_t axis = 0; axis < std::min(found.size(), lengths.size()); ++axis) {
+    found.at(axis) = rest % product_of(lengths[axis], "x");
+    rest /= product_of(lengths[axis], "x");
   }
   return found;
 }

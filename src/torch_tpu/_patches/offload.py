@@ -16,20 +16,23 @@ from torch_tpu._patches.registry import Function
 _awaited: dict[int, list[tuple[_C.Offloaded, Tensor]]] = collections.defaultdict(list)
 
 
-def _offloaded(tensor: Tensor) -> Callable[[], Tensor] | None:
+def _offloaded(tensor: Tensor, is_weight: bool = False) -> Callable[[], Tensor] | None:
     """What restores it, unless it is not the device's to offload."""
     if tensor.device.type != "tpu" or tensor.layout != torch.strided or tensor.is_nested:
         return None
+    is_weight |= isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
     if type(tensor) in (Tensor, torch.nn.Parameter):
         is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        is_plain = not (is_wrapped or tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
-        return _C.Offloaded(tensor).restore if is_plain else None
+        is_plain = not (
+            is_wrapped or tensor._is_zerotensor() or torch._is_functional_tensor(tensor)
+        )
+        return _C.Offloaded(tensor, is_weight).restore if is_plain else None
     if not hasattr(tensor, "__tensor_flatten__"):
         return None
     wrapper: Any = tensor.detach()
     names, context = wrapper.__tensor_flatten__()
     fields = {name: getattr(wrapper, name) for name in names}
-    parts = {name: _offloaded(x) for name, x in fields.items() if isinstance(x, Tensor)}
+    parts = {name: _offloaded(x, is_weight) for name, x in fields.items() if isinstance(x, Tensor)}
     found = {name: restore for name, restore in parts.items() if restore}
     if len(found) < len(parts):
         return None
@@ -64,11 +67,15 @@ class _ReadsLater(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func is Tensor.to and args[1:] == (torch.device("cpu"),) and args[0].device.type == "tpu":
+        if (
+            func is Tensor.to
+            and args[1:] == (torch.device("cpu"),)
+            and args[0].device.type == "tpu"
+        ):
             x = args[0].contiguous()
             if kwargs.get("non_blocking"):
                 gradient = torch.zeros_like(x, device="cpu")
-                _awaited[x.device.index].append((_C.Offloaded(x), gradient))
+                _awaited[x.device.index].append((_C.Offloaded(x, False), gradient))
                 return gradient
             _read_awaited(x.device.index)  # it may be added to one of those
         return func(*args, **kwargs)
@@ -80,7 +87,10 @@ def read_gradients_later(reduce: Function) -> Function:
         if not any(x.offload_to_cpu and x.device.type == "tpu" for x in parameters):
             return call()
         with _ReadsLater():
-            return call()
+            result = call()
+        for each in parameters:  # to wait for each event would launch the work up to it alone
+            each.grad_offload_event = None
+        return result
 
     return reduce_without_reading
 
@@ -89,7 +99,7 @@ def read_gradients_at_the_end(finish: Function) -> Function:
     def finish_and_read(self: Any) -> None:
         finish(self)
         if self._device.type == "tpu" and self._device.index in _awaited:
-            _C.after_optimizer_step(self._device.index)  # which will be the CPU's
+            _C.before_optimizer_on_host(self._device.index)
             _read_awaited(self._device.index)
 
     return finish_and_read

@@ -43,7 +43,9 @@ def _normalize(
     with torch.no_grad():
         for running, now in [(running_mean, mean), (running_var, squares / (count - 1))]:
             if running is not None:
-                running.copy_(torch.where(count > 0, running * (1 - momentum) + now * momentum, running))
+                running.copy_(
+                    torch.where(count > 0, running * (1 - momentum) + now * momentum, running)
+                )
     scale = (squares / count + eps).rsqrt()
     y = centred * (scale if weight is None else scale * weight)
     return (y if bias is None else y + bias).to(x.dtype).movedim(-1, 1)

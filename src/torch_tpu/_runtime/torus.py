@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def _grid(coords: Sequence[Sequence[int]]) -> Tensor | None:
-    """The rank at each place, with a last axis for a chip's devices. None unless they fill a box."""
+    """The rank at each place, with a last axis for a chip's devices, if they fill a box."""
     lengths = [len(set(each)) for each in zip(*coords, strict=True)]
     ranks = sorted(range(len(coords)), key=lambda rank: coords[rank])
     counts = {len(list(same)) for _, same in itertools.groupby(ranks, lambda rank: coords[rank])}
@@ -21,7 +21,7 @@ def _grid(coords: Sequence[Sequence[int]]) -> Tensor | None:
 def _block(size: int, left: Sequence[int], whole: Sequence[int]) -> list[int]:
     """How much a group of `size` takes of each axis, of which `left` is not taken yet.
 
-    Whole axes are rings, with twice the links of a line. Otherwise it is as near to a cube as may be.
+    Whole axes are rings, with twice the links of a line. Otherwise it is nearly a cube.
     """
     on_a_chip = math.gcd(size, left[-1])
     divisors = [[n for n in range(1, each + 1) if each % n == 0] for each in left[:-1]]

@@ -35,7 +35,7 @@ def spmd_safe() -> Iterator[None]:
 def init_device_mesh(
     mesh_shape: Sequence[int], *, mesh_dim_names: tuple[str, ...] | None = None
 ) -> DeviceMesh:
-    """As PyTorch's, but each group's chips are neighbours on the slice, most of all the last axis's.
+    """As PyTorch's, but a group's chips are neighbours on the slice, above all the last axis's.
 
     Ranks are then not in order, so take a rank's share of the data from `mesh.get_local_rank`.
     """
@@ -43,7 +43,9 @@ def init_device_mesh(
         dist.init_process_group()
     size = dist.get_world_size()
     if math.prod(mesh_shape) != size or min(mesh_shape, default=0) < 1:
-        raise ValueError(f"A mesh of shape {tuple(mesh_shape)} does not have the job's {size} ranks")
+        raise ValueError(
+            f"A mesh of shape {tuple(mesh_shape)} does not have the job's {size} ranks"
+        )
     ranks = None
     if dist.get_backend() != process_group.STAND_IN and _C.platform() == "tpu":
         coords: list[Any] = [None] * size

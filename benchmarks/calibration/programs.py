@@ -11,10 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas.ops.tpu import megablox
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from benchmarks.calibration import other_programs
 from benchmarks.calibration.timings import Timing
+from torch_tpu._chip_model.kernels import AS_TOKAMAX
 
 Function = Callable[..., Any]
 
@@ -115,5 +117,8 @@ def stablehlo(timing: Timing) -> str:
     # Ragged paged attention asks which chip it is for.
     device = AbstractDevice("TPU v6 lite", 1, "tpu")
     mesh = AbstractMesh((1,), ("chips",), abstract_device=device)
-    with use_abstract_mesh(mesh) if timing.op == "ragged_paged_kernel" else nullcontext():
+    with (
+        use_abstract_mesh(mesh) if timing.op == "ragged_paged_kernel" else nullcontext(),
+        nullcontext() if timing.source else set_xla_metadata(**{AS_TOKAMAX: True}),
+    ):
         return jax.jit(function).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()

@@ -57,7 +57,10 @@ def _attend(run: Run, *operands: Array) -> Array:
     mask = splash.MultiHeadMask([splash.CausalMask((run.length, run.length))] * run.heads)
     with jax.ensure_compile_time_eval():
         kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks)
-    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in operands)).swapaxes(1, 2)
+    # MaxText packs its sequences, and gives the kernel their ids for synthetic data too.
+    ids = jnp.ones(operands[0].shape[:2], jnp.int32)
+    by_head = (x.swapaxes(1, 2) for x in operands)
+    return jax.vmap(kernel)(*by_head, splash.SegmentIds(ids, ids)).swapaxes(1, 2)
 
 
 def _dense(w: Weights, x: Array) -> Array:

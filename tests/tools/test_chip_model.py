@@ -279,6 +279,29 @@ def test_known_kernels_are_priced_from_their_masks():
     assert script_result(script) == [[16 * block, {}], [10 * block, {}], [2 * 512 * 256 * 128, {}]]
 
 
+def test_jaxs_kernel_masks_every_block_that_it_visits_and_tokamaxs_only_some():
+    script = """
+    import jax
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+    from jax.experimental.xla_metadata import set_xla_metadata
+    from torch_tpu._chip_model import project
+
+    def ops_a_block(mask, *ids, **metadata):
+        kernel = splash.make_splash_mha_single_device(splash.MultiHeadMask([mask((256, 256))]))
+        x = jax.ShapeDtypeStruct((1, 256, 128), "bfloat16")
+        with set_xla_metadata(**metadata):
+            traced = jax.jit(kernel).trace(x, x, x, *ids)
+        passes = project(traced.lower(lowering_platforms=("tpu",)).as_text(), "v6e").passes
+        return sum(x.work.vector_ops for x in passes if x.work.kind == "attention kernels") / 16
+
+    ids = splash.SegmentIds(*[jax.ShapeDtypeStruct((256,), "int32")] * 2)
+    causal = splash.CausalMask
+    found = ops_a_block(splash.FullMask), ops_a_block(causal), ops_a_block(causal, ids)
+    print(json.dumps([*found, ops_a_block(causal, as_tokamax=True)]))
+    """
+    assert script_result(script) == [4 * 6, 3 * 10, 3 * 12, 3 * 6 + 2 * 4]
+
+
 def test_paged_attention_reads_each_page_once():
     script = """
     from benchmarks.calibration.programs import stablehlo

@@ -1,6 +1,7 @@
 """Kernels whose work follows from their operands: attention, paged or not, and grouped products."""
 
 import base64
+import itertools
 import json
 import math
 from typing import Any
@@ -12,8 +13,12 @@ from torch_tpu._chip_model.products import Matmul
 
 _REGISTER = SUBLANES * LANES
 # Vector operations for a register of scores. The softmax takes a maximum, a difference, an
-# exponential, a sum and a cast. A mask takes two indices, a comparison and a choice.
-_SOFTMAX_OPS, _MASK_OPS = 6, 4
+# exponential, a sum and a cast. A mask takes two indices, a comparison and a choice, and
+# segment ids one more of each of the last two.
+_SOFTMAX_OPS, _MASK_OPS, _SEGMENT_OPS = 6, 4, 2
+#: JAX's splash attention masks every block that it visits. With this attribute it stands for
+#: Tokamax's, whose timings are published, and which masks only those that are partly hidden.
+AS_TOKAMAX = "as_tokamax"
 # To start the copy of one page. From JAXBench's paged attention on v6e.
 _PAGE_CYCLES = 19
 # XLA's own grouped product is a kernel with blocks of this side.
@@ -51,7 +56,12 @@ def _splash(op: Op, design: Design) -> Work | None:
     width, value_width = query.shape[-1], value.shape[-1]
     # The table has, for each block of scores, 0 if it is skipped, 1 if masked and 2 if whole.
     heads = math.prod(query.shape[:-2]) / tables[1].array.shape[0]
-    masked, visited = heads * table.count(1), heads * (len(table) - table.count(0))
+    visited = heads * (len(table) - table.count(0))
+    # Beside its tables it takes one array for a mask, and two for segment ids.
+    after_tables = itertools.dropwhile(lambda each: each.array.kind != "float", op.operands)
+    segments, masks = divmod(sum(each.array.kind != "float" for each in after_tables), 2)
+    masked = heads * table.count(1) if op.attribute(AS_TOKAMAX) else visited * masks
+    vector_ops = visited * (_SOFTMAX_OPS + segments * _SEGMENT_OPS) + masked * _MASK_OPS
 
     scores, weighted = Matmul(visited, rows, width, keys), Matmul(visited, rows, keys, value_width)
     score_gradient = Matmul(visited, rows, value_width, keys)
@@ -68,7 +78,7 @@ def _splash(op: Op, design: Design) -> Work | None:
     return Work(
         flops=sum(each.flops for each in matmuls),
         issued_flops=sum(each.issued_flops(design.matrix_side) for each in matmuls),
-        vector_ops=registers * (visited * _SOFTMAX_OPS + masked * _MASK_OPS),
+        vector_ops=registers * vector_ops,
         grid_steps=heads * len(table),
         kind="attention kernels",
     )

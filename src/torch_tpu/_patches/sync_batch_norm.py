@@ -36,16 +36,15 @@ def _normalize(
     samples = list(range(x.dim() - 1))
     own = wide.new_full([1], wide.shape[:-1].numel())
     sums = _Sum.apply(torch.cat([wide.sum(samples), own]), group)
-    count = sums[-1].detach()
+    count, is_empty = sums[-1].detach().clamp(min=1), sums[-1] == 0
     mean = sums[:-1] / count
     centred = wide - mean
     squares = _Sum.apply(centred.square().sum(samples), group)
     with torch.no_grad():
         for running, now in [(running_mean, mean), (running_var, squares / (count - 1))]:
             if running is not None:
-                running.copy_(
-                    torch.where(count > 0, running * (1 - momentum) + now * momentum, running)
-                )
+                moved = running * (1 - momentum) + now * momentum
+                running.copy_(torch.where(is_empty, running, moved))
     scale = (squares / count + eps).rsqrt()
     y = centred * (scale if weight is None else scale * weight)
     return (y if bias is None else y + bias).to(x.dtype).movedim(-1, 1)

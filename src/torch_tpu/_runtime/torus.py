@@ -11,7 +11,7 @@ from torch import Tensor
 def _grid(coords: Sequence[Sequence[int]]) -> Tensor | None:
     """The rank at each place, with a last axis for a chip's devices, if they fill a box."""
     lengths = [len(set(each)) for each in zip(*coords, strict=True)]
-    ranks = sorted(range(len(coords)), key=lambda rank: coords[rank])
+    ranks = sorted(range(len(coords)), key=lambda rank: tuple(coords[rank]))
     counts = {len(list(same)) for _, same in itertools.groupby(ranks, lambda rank: coords[rank])}
     if not lengths or [each * math.prod(lengths) for each in counts] != [len(coords)]:
         return None

@@ -17,6 +17,7 @@ from torch_tpu._tools.doctor import (
     memory,
     models,
     processes,
+    ranks,
     timing,
 )
 
@@ -64,7 +65,7 @@ FULL = QUICK | {
     "out of memory": Check(memory.exhaustion, _ATTACH),
     "warm start": Check(processes.warm_start, _ATTACH),
     "workers and signals": Check(processes.workers_and_signals, _ATTACH),
-    "collectives": Check(processes.collectives, _ATTACH),
+    "collectives": Check(ranks.collectives, _ATTACH),
     "kernels": Check(kernels.times, _ATTACH),
     "times": Check(timing.times, _ATTACH),
 }

@@ -1,23 +1,18 @@
 """The checks that take other processes."""
 
 import contextlib
-import datetime
 import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
-from torch_tpu import _C, tpu
-from torch_tpu._runtime import config, plugins
-from torch_tpu_autoload import count_chips
+from torch_tpu import tpu
 
 _CACHED = """
 import json, torch, torch_tpu
@@ -89,44 +84,3 @@ def workers_and_signals() -> str:
     if not caught or (torch.ones(2).to("tpu") + 1).tolist() != [2, 2]:
         raise RuntimeError("a handler for SIGTERM did not run, or the device failed after it")
     return "forked and spawned loaders, a forked child, an interrupt, SIGPROF and SIGTERM"
-
-
-def _as_a_rank(rank: int, ranks: int, folder: Path) -> None:
-    timeout = datetime.timedelta(seconds=60)
-    dist.init_process_group("tpu_dist", (folder / "store").as_uri(), timeout, ranks, rank)
-    everyone = torch.arange(ranks * ranks).view(ranks, ranks)  # a row for each rank
-    for dtype in (torch.float32, torch.int64, torch.float64):
-        x = everyone[rank].to("tpu", dtype)
-        total, root, swapped = x.clone(), x.clone(), torch.empty_like(x)
-        gathered, share = [torch.empty_like(x) for _ in range(ranks)], x.new_empty(1)
-        with tpu.distributed.spmd_safe():
-            dist.all_reduce(total)
-            dist.broadcast(root, ranks - 1)
-            dist.all_to_all_single(swapped, x)
-            dist.all_gather(gathered, x)
-            dist.reduce_scatter(share, list(x.split(1)))
-        sums = everyone.sum(0)
-        wanted = torch.cat([sums, everyone[-1], everyone[:, rank], *everyone, sums[rank, None]])
-        found = torch.cat([each.cpu() for each in (total, root, swapped, *gathered, share)])
-        if found.tolist() != wanted.tolist():
-            raise RuntimeError(
-                f"rank {rank} has {found.tolist()} in {dtype}, not {wanted.tolist()}"
-            )
-    (folder / f"{rank}.id").write_text(str(_C.device_id(0)))
-    dist.destroy_process_group()
-
-
-def collectives() -> str:
-    settings = config.read()
-    on_chips = plugins.may_be_libtpu(settings) and count_chips() > 0
-    ranks = plugins.expected_devices(settings) if on_chips else 2
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_as_a_rank, (ranks, Path(folder)), ranks)
-        ids = [int(Path(folder, f"{rank}.id").read_text()) for rank in range(ranks)]
-    if on_chips and len(set(ids)) < ranks:
-        raise RuntimeError(f"the ranks' devices {ids} did not form a slice")
-    if ranks == 1:
-        return "this host has one device, so none went between chips"
-    where = f"on the devices {ids}" if on_chips else "through the host"
-    return f"five kinds in three dtypes, between {ranks} processes, {where}"

@@ -55,11 +55,11 @@ def counting():
 class Run:
     """One rank's training, beside that of one process on the CPU."""
 
-    def __init__(self, kind, model=None, **options):
+    def __init__(self, kind, model=None, mesh=None, **options):
         self.reference = copy.deepcopy(model) if model else transformer()
         if model:
             self.share, self.shares = dist.get_rank(), dist.get_world_size()
-            self.model = shard(model.to("tpu"), None, **options)
+            self.model = shard(model.to("tpu"), mesh, **options)
         else:
             self.model, self.share, self.shares = parallel(kind)
         self.optimizer, self.reference_optimizer = map(optimizer_of, (self.model, self.reference))

@@ -58,7 +58,7 @@ inline constexpr int kTooMuchDoubt = 5, kMostDoubt = 10;
 inline constexpr std::chrono::milliseconds kLongestDeferral{2000};
 /// A weight of this size is gathered by itself, which saves a copy. For a smaller one the copy
 /// costs less than the latency of another collective.
-inline constexpr int64_t kLargeWeightBytes = 1 << 20;
+inline constexpr int64_t kLargeWeightBytes = 1 << 17;
 /// A product of this size is summed over the ranks in so many blocks, each of which still takes far
 /// longer to send than to start.
 inline constexpr int64_t kLargeSumBytes = 32 << 20, kSummedBlocks = 4;

@@ -200,15 +200,16 @@ def weights_are_sharded_along_their_last_axis(_folder):
 
 @check
 def activations_and_gathered_weights_are_offloaded(_folder):
-    run = Run("fsdp", wide_model()).use_sgd()
+    """Tensor parallelism saves DTensors."""
+    for run in (Run("fsdp", wide_model()).use_sgd(), Run("tp")):
 
-    def step():
-        with torch.autograd.graph.save_on_cpu():
-            loss = run.forward()
-        loss.backward()
-        run.update()
+        def step(run=run):
+            with torch.autograd.graph.save_on_cpu():
+                loss = run.forward()
+            loss.backward()
+            run.update()
 
-    assert_fused(run, step)
+        assert_fused(run, step)
 
 
 @check

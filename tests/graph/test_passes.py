@@ -154,15 +154,16 @@ def test_the_dump_has_each_graph_before_and_after_each_pass(tmp_path):
 
         from torch_tpu._estimate import record
         torch.tpu.distributed.init_stand_in(2)
-        def gathering():
-            y, weight = x.detach(), torch.empty(6, 3, device="tpu")
-            with torch.tpu.distributed.spmd_safe():
-                for _ in range(3):
-                    torch.distributed.all_gather_into_tensor(weight, shard)
-                    y = y @ weight[:3]
-            return y
-        shard = torch.ones(3, 3).to("tpu")
-        record(gathering)
+        from torch.distributed.fsdp import fully_shard
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))).to("tpu")
+        for each in [*model, model]:
+            fully_shard(each)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        def sharded():
+            model(torch.ones(2, 4, device="tpu")).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        record(sharded)
         """,
         TORCH_TPU_DUMP_DIR=tmp_path,
     )

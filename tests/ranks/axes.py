@@ -27,8 +27,8 @@ def two_by_two(other):
     return init_device_mesh("tpu", (2, 2), mesh_dim_names=("data", other))
 
 
-def batch(number):
-    text = torch.randint(VOCAB, (BATCH, LENGTH), generator=torch.Generator().manual_seed(number))
+def batch(number, length=LENGTH):
+    text = torch.randint(VOCAB, (BATCH, length), generator=torch.Generator().manual_seed(number))
     return text, text.roll(1, 1)
 
 
@@ -41,12 +41,12 @@ def update(optimizer):
     optimizer.zero_grad()
 
 
-def assert_losses_of_one_process(losses, model, shares):
+def assert_losses_of_one_process(losses, model, shares, length=LENGTH):
     """The ranks' losses add up to `shares` times those."""
     total, optimizer, expected = torch.stack(losses), optimizer_of(model), []
     dist.all_reduce(total)
     for number in range(len(losses)):
-        text, labels = batch(number)
+        text, labels = batch(number, length)
         loss = loss_of(model(text), labels)
         loss.backward()
         update(optimizer)
@@ -195,17 +195,20 @@ def expert_parallel(_folder):
 
 def pipeline_parallel(_folder):
     mesh, layers = two_by_two("pipeline"), transformer().to("tpu")
+    length = 128  # at which the activations go between the devices
     place = mesh["pipeline"].get_local_rank()
     model = fully_shard([layers[:1], layers[1:]][place], mesh=mesh["data"])
     stage = PipelineStage(model, place, 2, torch.device("tpu"), group=mesh["pipeline"].get_group())
     schedule, optimizer, losses = Schedule1F1B(stage, 2, loss_of), optimizer_of(model), []
     for number in range(STEPS):
-        text, labels = (x.chunk(2)[mesh["data"].get_local_rank()].to("tpu") for x in batch(number))
+        text, labels = (
+            x.chunk(2)[mesh["data"].get_local_rank()].to("tpu") for x in batch(number, length)
+        )
         parts = []
         schedule.step(text) if place == 0 else schedule.step(target=labels, losses=parts)
         update(optimizer)
         losses.append(sum(parts, torch.zeros((), device="tpu")).detach())
-    assert_losses_of_one_process(losses, transformer(), 4)
+    assert_losses_of_one_process(losses, transformer(), 4, length)
 
 
 CHECKS = {

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from support import assert_matches
 
 from ranks.collectives import empty, everyone, in_threads, mine, of
-from ranks.fusing import counting
+from ranks.fusing import await_file, counting
 
 CHECKS = {}
 #: Enough to go between the devices.
@@ -18,11 +18,6 @@ LARGE = (64, 128)
 def check(function):
     name = function.__name__.replace("_", "-")
     CHECKS[name] = lambda folder: function(dist.get_rank(), dist.get_world_size(), folder / name)
-
-
-def await_file(path):
-    while not path.exists():
-        time.sleep(0.01)
 
 
 @check

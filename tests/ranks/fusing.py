@@ -36,6 +36,11 @@ def check(function):
     return function
 
 
+def await_file(path):
+    while not path.exists():
+        time.sleep(0.01)
+
+
 @contextlib.contextmanager
 def counting():
     """Gives what each rank has done in the block. Threads share the counts."""
@@ -257,8 +262,7 @@ def a_rank_waits_elsewhere_for_one_that_reads(folder):
     if dist.get_rank() == 0:
         run.read()
         (folder / "read").touch()
-    while not (folder / "read").exists():
-        time.sleep(0.01)
+    await_file(folder / "read")
     loss.backward()
     run.update()
     assert_fused(run, run.step)

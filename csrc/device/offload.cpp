@@ -4,9 +4,9 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/strides.h>
 
-#include "base/memo.h"
 #include "base/policy.h"
 #include "device/autograd.h"
+#include "device/operation_memo.h"
 #include "execution/recorder.h"
 #include "execution/transfers.h"
 #include "hlo/placement.h"
@@ -16,11 +16,7 @@
 namespace torch_tpu::device {
 namespace {
 
-std::shared_ptr<const ops::Operation> placement(const hlo::Type& type, bool to_host) {
-  static auto& known = *new Memo<std::shared_ptr<const ops::Operation>>(policy::kSignatures);
-  const runtime::Lock lock = runtime::global_lock();
-  auto& found = known[Digest().add(str(type, to_host ? " out" : " in"))];
-  if (found) return found;
+ops::Operation placement(const hlo::Type& type, bool to_host) {
   ops::Operation operation{.name = to_host ? "torch_tpu::offload" : "torch_tpu::reload",
                            .operands = {type},
                            .offloads = to_host,
@@ -29,8 +25,7 @@ std::shared_ptr<const ops::Operation> placement(const hlo::Type& type, bool to_h
     if (!op.translation().target().has_host_memory) return {op.tensor(0)};
     return {to_host ? hlo::to_host(op.tensor(0)) : hlo::from_host(op.tensor(0))};
   };
-  operation.complete(runtime::Runtime::get().target());
-  return found = std::make_shared<const ops::Operation>(std::move(operation));
+  return operation;
 }
 
 // All of a storage goes to another, in the shape that it has, so nothing is rearranged.
@@ -40,7 +35,10 @@ void move_all(trace::Storage& to, trace::Storage& from, const hlo::Type& type, b
   const trace::View target{&to, type.dtype, type.dims, strides};
   trace::Origin origin = current_origin();
   origin.recomputed = false;  // or a barrier would stand between a parameter and its copy
-  execution::record(placement(type, to_host), {&source, 1}, {}, {&target, 1}, origin);
+  static auto& known = *new OperationMemo(policy::kSignatures);
+  const auto operation = known.get(Digest().add(str(type, to_host ? " out" : " in")),
+                                   [&] { return placement(type, to_host); });
+  execution::record(operation, {&source, 1}, {}, {&target, 1}, origin);
 }
 
 // JAX is known to offload narrow floats.

@@ -4,6 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "base/error.h"
 #include "base/interruption.h"
 #include "ops/peers.h"
 
@@ -46,6 +47,15 @@ class Channel {
   std::chrono::milliseconds timeout_;
   uint32_t rendezvous_count_ = 0;
 };
+
+/// Runs `body`, and throws its errors as the core's, which knows none of PyTorch's.
+decltype(auto) for_the_core(const auto& body) {
+  try {
+    return body();
+  } catch (const c10::Error& error) {
+    throw Error(Error::Kind::Distributed, error.what_without_backtrace());
+  }
+}
 
 /// A contiguous copy on the host, as bytes.
 at::Tensor host_bytes(const at::Tensor& x);

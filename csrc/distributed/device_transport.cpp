@@ -1,16 +1,16 @@
 #include "device/bridge.h"
 #include "distributed/channel.h"
 #include "distributed/links.h"
-#include "distributed/recording_transport.h"
+#include "distributed/transport.h"
 #include "execution/dry_run.h"
 
 namespace torch_tpu::distributed {
 namespace {
 
-class DeviceTransport final : public RecordingTransport {
+class DeviceTransport final : public Transport {
  public:
   DeviceTransport(const std::shared_ptr<Channel>& channel, const hlo::Dims& devices)
-      : RecordingTransport(channel, channel->gloo().getRank(), devices),
+      : Transport(channel, channel->gloo().getRank(), devices),
         links_(std::make_shared<Links>(devices, channel->gloo().getRank(), channel->timeout())) {}
 
   std::shared_ptr<Links> links() override { return links_; }
@@ -19,15 +19,14 @@ class DeviceTransport final : public RecordingTransport {
   std::shared_ptr<Links> links_;
 };
 
-class StandIn final : public RecordingTransport {
+class StandIn final : public Transport {
  public:
-  using RecordingTransport::RecordingTransport;
+  using Transport::Transport;
 
   at::Tensor run(const ops::Collective& collective, const at::Tensor& x) override {
     using Kind = ops::Collective::Kind;
     using Reduction = ops::Collective::Reduction;
-    if (execution::in_dry_run() && device::on_device(x))
-      return RecordingTransport::run(collective, x);
+    if (execution::in_dry_run() && device::on_device(x)) return Transport::run(collective, x);
     const int64_t size = std::ssize(peers().devices);
     const bool splits = collective.kind == Kind::ReduceScatter || collective.kind == Kind::AllToAll;
     const at::Tensor part = splits ? x.chunk(size)[peers().rank] : x;

@@ -1,6 +1,6 @@
 #include "device/bridge.h"
 #include "distributed/channel.h"
-#include "distributed/recording_transport.h"
+#include "distributed/transport.h"
 #include "execution/dry_run.h"
 
 namespace torch_tpu::distributed {
@@ -39,16 +39,15 @@ at::Tensor over_gloo(Channel& channel, const ops::Collective& collective, const 
 }
 
 // Only a collective that is not to wait is recorded.
-class HostTransport final : public RecordingTransport {
+class HostTransport final : public Transport {
  public:
   explicit HostTransport(const std::shared_ptr<Channel>& channel)
-      : RecordingTransport(channel, channel->gloo().getRank(),
-                           hlo::range(channel->gloo().getSize())),
+      : Transport(channel, channel->gloo().getRank(), hlo::range(channel->gloo().getSize())),
         channel_(channel) {}
 
   at::Tensor run(const ops::Collective& collective, const at::Tensor& x) override {
     if (device::on_device(x) && Asynchronous::current() != nullptr && !execution::in_dry_run())
-      return RecordingTransport::run(collective, x);
+      return Transport::run(collective, x);
     if (device::on_device(x)) launch_deferred(true);
     const at::Tensor result = over_gloo(*channel_, collective, type_of(x), host_bytes(x));
     std::vector<int64_t> sizes = x.sizes().vec();
@@ -59,16 +58,14 @@ class HostTransport final : public RecordingTransport {
  private:
   ops::Operation operation(const ops::Collective& collective,
                            const hlo::Type& type) const override {
-    ops::Operation made = RecordingTransport::operation(collective, type);
+    ops::Operation made = Transport::operation(collective, type);
     made.relay = [channel = channel_, collective, type](std::span<std::byte> own) {
-      try {
-        const at::Tensor result = over_gloo(
-            *channel, collective, type, at::from_blob(own.data(), {std::ssize(own)}, at::kByte));
-        const auto* first = static_cast<const std::byte*>(result.const_data_ptr());
-        return std::vector(first, first + result.numel());
-      } catch (const c10::Error& error) {
-        throw Error(Error::Kind::Distributed, error.what_without_backtrace());
-      }
+      const at::Tensor result = for_the_core([&] {
+        return over_gloo(*channel, collective, type,
+                         at::from_blob(own.data(), {std::ssize(own)}, at::kByte));
+      });
+      const auto* first = static_cast<const std::byte*>(result.const_data_ptr());
+      return std::vector(first, first + result.numel());
     };
     return made;
   }

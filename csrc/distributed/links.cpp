@@ -1,9 +1,8 @@
 #include "distributed/links.h"
 
 #include "device/bridge.h"
-#include "distributed/recording_transport.h"
+#include "distributed/transport.h"
 #include "execution/dry_run.h"
-#include "runtime/runtime.h"
 
 namespace torch_tpu::distributed {
 namespace {
@@ -34,17 +33,11 @@ int64_t Links::mark(const at::Tensor& x) {
 // It is a broadcast, which libtpu is known to take, and which between two costs what a copy does.
 std::shared_ptr<const ops::Operation> Links::operation_for(const Talk& talk,
                                                            const hlo::Type& type) {
-  const std::scoped_lock lock(mutex_);
-  auto& known = operations_[Digest().add(talk.source).add(talk.target).add(str(type))];
-  if (!known) {
+  return operations_.get(Digest().add(talk.source).add(talk.target).add(str(type)), [&] {
     auto pair = std::make_shared<Pair>(hlo::Dims{devices_[talk.source], devices_[talk.target]},
                                        rank_ == talk.source ? 0 : 1, timeout_);
-    auto made = std::make_shared<ops::Operation>(
-        ops::Collective{ops::Collective::Kind::Broadcast}.on(type, std::move(pair)));
-    made->complete(runtime::Runtime::get().target());
-    known = std::move(made);
-  }
-  return known;
+    return ops::Collective{ops::Collective::Kind::Broadcast}.on(type, std::move(pair));
+  });
 }
 
 // Each keeps its device from other collectives until both have launched, so all devices run what

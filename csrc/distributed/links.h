@@ -3,11 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <mutex>
-
-#include "base/memo.h"
 #include "base/policy.h"
-#include "ops/operation.h"
+#include "device/operation_memo.h"
 
 namespace torch_tpu::distributed {
 
@@ -38,8 +35,7 @@ class Links {
   hlo::Dims devices_;
   int rank_;
   std::chrono::milliseconds timeout_;
-  std::mutex mutex_;
-  Memo<std::shared_ptr<const ops::Operation>> operations_{policy::kCollectives};
+  device::OperationMemo operations_{policy::kCollectives};
 };
 
 }  // namespace torch_tpu::distributed

@@ -3,7 +3,11 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "base/policy.h"
+#include "device/context.h"
+#include "device/operation_memo.h"
 #include "execution/deferral.h"
+#include "execution/recorder.h"
 #include "ops/collectives.h"
 
 namespace torch_tpu::distributed {
@@ -11,19 +15,33 @@ namespace torch_tpu::distributed {
 class Channel;
 class Links;
 
+/// Records a collective as an operation, which the trace can defer.
 class Transport {
  public:
-  Transport() = default;
+  /// `devices` has the plugin's id for each rank. Only a stand-in has no `channel`.
+  Transport(std::shared_ptr<Channel> channel, int rank, hlo::Dims devices);
   Transport(Transport&&) = delete;
   virtual ~Transport() = default;
 
   /// A new tensor on the device of `x`, which is real and not empty.
-  virtual at::Tensor run(const ops::Collective& collective, const at::Tensor& x) = 0;
+  virtual at::Tensor run(const ops::Collective& collective, const at::Tensor& x);
   /// Launches what it has deferred, or with `of_any_group` what any on its device has.
-  virtual void launch_deferred(bool of_any_group) = 0;
+  void launch_deferred(bool of_any_group);
   /// Null unless messages can go between the devices themselves.
   virtual std::shared_ptr<Links> links() { return nullptr; }
+
+ protected:
+  const ops::Peers& peers() const { return *peers_; }
+  virtual ops::Operation operation(const ops::Collective& collective, const hlo::Type& type) const;
+  virtual execution::Fusing fusing_of(const ops::Collective& collective) const;
+
+ private:
+  std::shared_ptr<ops::Peers> peers_;
+  int device_ = device::current_device();
+  device::OperationMemo operations_{policy::kCollectives};
 };
+
+hlo::Type type_of(const at::Tensor& x);
 
 /// While one lives, this thread's collectives are not deferred.
 class Unfused {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "graph/graph.h"
@@ -10,6 +11,15 @@ namespace torch_tpu::graph {
 
 /// Appends a node whose results equal `tied`, and none of which is ready until all of those are.
 void add_barrier(Graph& graph, std::string name, std::vector<Slot> tied, const Node& next);
+
+/// The slots that values have behind their barriers.
+struct Names : std::unordered_map<Slot, Slot> {
+  Slot of(Slot slot) const { return contains(slot) ? at(slot) : slot; }
+  std::vector<Slot> of(std::vector<Slot> slots) const {
+    for (Slot& slot : slots) slot = of(slot);
+    return slots;
+  }
+};
 
 /// What a value is to a step whose weights are sharded.
 enum class Role : uint8_t {

@@ -3,12 +3,13 @@
 #include <algorithm>
 
 #include "base/policy.h"
+#include "hlo/uses.h"
 #include "ops/common.h"
 
 namespace torch_tpu::ops {
 namespace {
 
-using Instructions = std::vector<const Instruction*>;
+using Instructions = hlo::Uses::Instructions;
 
 bool is_large(Value whole) { return whole.type().bytes() >= policy::kLargeWeightBytes; }
 
@@ -31,18 +32,10 @@ Dims merged(Dims dims, int64_t place, int64_t ranks) {
 class Rewriter {
  public:
   Rewriter(Translation& translation, const Values& results)
-      : translation_(translation), builder_(translation.builder()), users_(builder_.value_count()) {
-    const std::vector<bool> needed = builder_.needed(results);
-    for (const Instruction* instruction : builder_.function(results).body) {
-      if (!instruction->among(needed)) continue;
-      body_.push_back(instruction);
-      for (Value used : instruction->uses()) users_[used.id()].push_back(instruction);
-    }
-    for (Value result : results) users_[result.id()].push_back(&escape_);
-  }
+      : translation_(translation), builder_(translation.builder()), uses_(builder_, results) {}
 
   std::map<uint32_t, Value> replacements() && {
-    for (const Instruction* instruction : body_) {
+    for (const Instruction* instruction : uses_.body()) {
       const bool gathers = instruction->op == "stablehlo.all_gather";
       if (!gathers && instruction->op != "stablehlo.reduce_scatter") continue;
       if (instruction->results[0].rank() != 1 || instruction->results[0].numel() == 0) continue;
@@ -59,10 +52,10 @@ class Rewriter {
   std::optional<Columns> columns_read(Value all, int64_t ranks,
                                       std::vector<uint32_t>& scalars) const {
     Columns columns;
-    for (const Instruction* rows : users_[all.id()]) {
+    for (const Instruction* rows : uses_.of(all)) {
       if (rows->op != "stablehlo.reshape") return std::nullopt;
       if (rows->results[0].dims() != Dims{ranks, all.numel() / ranks}) return std::nullopt;
-      for (const Instruction* part : users_[rows->results[0].id()]) {
+      for (const Instruction* part : uses_.of(rows->results[0])) {
         std::optional<int64_t> start;
         if (part->op == "stablehlo.slice" && part->amounts[3] == 1) start = part->amounts[1];
         if (part->op == "stablehlo.dynamic_slice") {
@@ -84,7 +77,7 @@ class Rewriter {
 
   // That in which it is used, if each rank has whole rows of that.
   Dims shape_of(Value part) const {
-    for (const Instruction* user : users_[part.id()]) {
+    for (const Instruction* user : uses_.of(part)) {
       if (user->op == "stablehlo.reshape" && user->results[0].size(0) % part.size(0) == 0)
         return user->results[0].dims();
     }
@@ -93,7 +86,7 @@ class Rewriter {
 
   void replace_with_its_reshapes(Value old, Value now) {
     made_[old.id()] = reshape(now, old.dims());
-    for (const Instruction* user : users_[old.id()]) {
+    for (const Instruction* user : uses_.of(old)) {
       if (user->op == "stablehlo.reshape")
         made_[user->results[0].id()] = reshape(now, user->results[0].dims());
     }
@@ -102,10 +95,10 @@ class Rewriter {
   // A weight that is sharded along a later axis has its ranks' parts moved there.
   bool gather_along_its_axis(const Instruction& gather, Value shard, Value part) {
     const int64_t ranks = part.size(0);
-    const Instructions& users = users_[part.id()];
+    const Instructions& users = uses_.of(part);
     if (users.size() != 1 || users[0]->op != "stablehlo.reshape") return false;
     const Value stacked = users[0]->results[0];
-    const Instructions& moves = users_[stacked.id()];
+    const Instructions& moves = uses_.of(stacked);
     if (stacked.size(0) != ranks || moves.size() != 1 || moves[0]->op != "stablehlo.transpose")
       return false;
     const std::optional<int64_t> axis = place_of_ranks(moves[0]->axes);
@@ -200,9 +193,7 @@ class Rewriter {
 
   Translation& translation_;
   Builder& builder_;
-  Instructions body_;
-  std::vector<Instructions> users_;  // by the ids of the values before the rewrite
-  Instruction escape_;               // stands for the function's caller
+  hlo::Uses uses_;
   std::map<uint32_t, Value> made_;
 };
 

@@ -4,20 +4,21 @@
 
 #include "base/policy.h"
 #include "hlo/slicing.h"
+#include "hlo/uses.h"
 #include "ops/common.h"
 
 namespace torch_tpu::ops {
 namespace {
 
 // The ids of the values that only `x` needs, back to the products. None unless there is a product.
-std::set<uint32_t> products_behind(Value x, const std::vector<int>& uses) {
+std::set<uint32_t> products_behind(Value x, const hlo::Uses& uses) {
   std::set<uint32_t> found;
   bool has_product = false;
   for (Values open{x}; !open.empty() && found.size() < policy::kLongestSearch;) {
     const Value value = open.back();
     open.pop_back();
     const Instruction* maker = x.builder().maker(value);
-    if (maker == nullptr || uses[value.id()] != 1) continue;
+    if (maker == nullptr || uses.of(value).size() != 1) continue;
     const bool is_product = maker->op == "stablehlo.dot_general";
     if (!is_product && !maker->elementwise && maker->op != "stablehlo.reshape") continue;
     found.insert(value.id());
@@ -43,17 +44,10 @@ Value in_blocks(const Instruction& sum, const std::set<uint32_t>& computed) {
 }  // namespace
 
 Values with_pipelined_sums(Builder& builder, Values results) {
-  const std::vector<bool> needed = builder.needed(results);
-  std::vector<int> uses(needed.size());
-  std::vector<const Instruction*> sums;
-  for (Value result : results) ++uses[result.id()];
-  for (const Instruction* instruction : builder.function(results).body) {
-    if (!instruction->among(needed)) continue;
-    for (Value used : instruction->uses()) ++uses[used.id()];
-    if (instruction->op == "stablehlo.all_reduce") sums.push_back(instruction);
-  }
+  const hlo::Uses uses(builder, results);
   std::map<uint32_t, Value> made;
-  for (const Instruction* sum : sums) {
+  for (const Instruction* sum : uses.body()) {
+    if (sum->op != "stablehlo.all_reduce") continue;
     const Value x = sum->operands[0];
     if (x.rank() < 2 || x.type().bytes() < policy::kLargeSumBytes ||
         x.numel() / x.size(-1) % policy::kSummedBlocks != 0) {

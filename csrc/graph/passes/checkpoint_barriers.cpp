@@ -5,7 +5,6 @@
 // activations. One barrier over its sources and the gradients so far prevents both.
 #include <algorithm>
 #include <set>
-#include <unordered_map>
 #include <utility>
 
 #include "graph/barriers.h"
@@ -68,10 +67,7 @@ Graph checkpoint_barriers(Graph graph) {
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
 
   // A gradient has its new name from its barrier on, and a source only within its recomputation.
-  std::unordered_map<Slot, Slot> gradients, sources;
-  const auto rename = [](const std::unordered_map<Slot, Slot>& names, Slot& slot) {
-    if (const auto found = names.find(slot); found != names.end()) slot = found->second;
-  };
+  Names gradients, sources;
   auto repeat = repeats.begin();
   auto write = graph.checked_writes.begin();
   for (size_t i = 0; i < nodes.size(); ++i) {
@@ -81,22 +77,23 @@ Graph checkpoint_barriers(Graph graph) {
       ++repeat;
     } else if (repeat != repeats.end() && i == repeat->begin) {
       std::vector<Slot> tied = repeat->sources;
-      for (Slot slot : repeat->gradients) rename(gradients, tied.emplace_back(slot));
+      for (Slot slot : repeat->gradients) tied.push_back(gradients.of(slot));
       add_barrier(graph, "torch.utils.checkpoint", std::move(tied), node);
       auto next = graph.nodes.back().results.begin();
       for (Slot slot : repeat->sources) sources[slot] = *next++;
       for (Slot slot : repeat->gradients) gradients[slot] = *next++;
     }
     for (Slot& operand : node.operands) {
-      rename(sources.contains(operand) ? sources : gradients, operand);
+      operand = (sources.contains(operand) ? sources : gradients).of(operand);
     }
     for (Slot slot : node.results) {
-      if (write != graph.checked_writes.end() && write->value == slot)
-        rename(gradients, write++->before);
+      if (write == graph.checked_writes.end() || write->value != slot) continue;
+      write->before = gradients.of(write->before);
+      ++write;
     }
     graph.nodes.push_back(std::move(node));
   }
-  for (Slot& output : graph.outputs) rename(gradients, output);
+  graph.outputs = gradients.of(std::move(graph.outputs));
   return graph;
 }
 PASS(100, checkpoint_barriers);

@@ -5,7 +5,6 @@
 // layer before its own, under which it is then free to run.
 #include <algorithm>
 #include <map>
-#include <unordered_map>
 
 #include "graph/barriers.h"
 #include "graph/pipeline.h"
@@ -89,12 +88,11 @@ Graph gather_barriers(Graph graph) {
   const std::multimap<size_t, Tie> ties = ties_of(graph);
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
   std::vector<bool> placed(nodes.size());
-  std::unordered_map<Slot, Slot> names;
-  const auto name_of = [&](Slot slot) { return names.contains(slot) ? names[slot] : slot; };
+  Names names;
   const auto append = [&](size_t i) {
     if (placed[i]) return;
     placed[i] = true;
-    for (Slot& operand : nodes[i].operands) operand = name_of(operand);
+    nodes[i].operands = names.of(std::move(nodes[i].operands));
     graph.nodes.push_back(nodes[i]);
   };
   auto tie = ties.begin();
@@ -103,7 +101,7 @@ Graph gather_barriers(Graph graph) {
       const auto& [gather, activation, hoisted] = tie->second;
       std::ranges::for_each(hoisted, append);
       Slot& shard = nodes[gather].operands[0];
-      add_barrier(graph, "the start of a gather", {shard, name_of(activation)}, nodes[i]);
+      add_barrier(graph, "the start of a gather", {shard, names.of(activation)}, nodes[i]);
       shard = graph.nodes.back().results[0];
       names[activation] = graph.nodes.back().results[1];
     }

@@ -3,7 +3,6 @@
 // Only the optimizer needs those, so XLA could put them off, and keep the layer's activations until
 // then. They are therefore tied to the gradient that leaves the layer. Their scatter stays free.
 #include <algorithm>
-#include <unordered_map>
 
 #include "graph/barriers.h"
 #include "graph/pipeline.h"
@@ -75,19 +74,15 @@ Graph scatter_barriers(Graph graph) {
   for (const auto& [place, packing] : packings) {
     for (size_t copy : packing.copies) is_put_off[copy] = true;
   }
-  std::unordered_map<Slot, Slot> names;
-  const auto renamed = [&](std::vector<Slot> slots) {
-    for (Slot& slot : slots) slot = names.contains(slot) ? names[slot] : slot;
-    return slots;
-  };
+  Names names;
   const auto append = [&](size_t i) {
-    nodes[i].operands = renamed(std::move(nodes[i].operands));
+    nodes[i].operands = names.of(std::move(nodes[i].operands));
     graph.nodes.push_back(std::move(nodes[i]));
   };
   for (size_t i = 0; i < nodes.size(); ++i) {
     if (const auto found = packings.find(i); found != packings.end()) {
       const auto& [copies, gradients] = found->second;
-      add_barrier(graph, "the start of a scatter", renamed(gradients), nodes[i]);
+      add_barrier(graph, "the start of a scatter", names.of(gradients), nodes[i]);
       auto next = graph.nodes.back().results.begin();
       for (Slot slot : gradients) names[slot] = *next++;
       std::ranges::for_each(copies, append);

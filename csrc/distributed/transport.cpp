@@ -1,4 +1,4 @@
-#include "distributed/recording_transport.h"
+#include "distributed/transport.h"
 
 #include "device/autograd.h"
 #include "device/bridge.h"
@@ -18,11 +18,7 @@ class ChannelPeers final : public ops::Peers {
         channel_(std::move(channel)) {}
 
   ops::Proposal meet(ops::Proposal proposal, const std::string& description) override {
-    try {
-      return channel_->meet(proposal, abandoned, description);
-    } catch (const c10::Error& error) {
-      throw Error(Error::Kind::Distributed, error.what_without_backtrace());
-    }
+    return for_the_core([&] { return channel_->meet(proposal, abandoned, description); });
   }
 
  private:
@@ -46,22 +42,14 @@ hlo::Type type_of(const at::Tensor& x) {
   return {device::to_dtype(x.scalar_type()), x.sizes().vec()};
 }
 
-RecordingTransport::RecordingTransport(std::shared_ptr<Channel> channel, int rank,
+Transport::Transport(std::shared_ptr<Channel> channel, int rank,
                                        hlo::Dims devices)
     : peers_(std::make_shared<ChannelPeers>(std::move(devices), rank, std::move(channel))) {}
 
-at::Tensor RecordingTransport::run(const ops::Collective& collective, const at::Tensor& x) {
+at::Tensor Transport::run(const ops::Collective& collective, const at::Tensor& x) {
   const hlo::Type type = type_of(x);
-  std::unique_lock lock(mutex_);
-  auto& known = operations_[Digest().add(collective.describe(type))];
-  if (!known) {
-    auto made = std::make_shared<ops::Operation>(operation(collective, type));
-    made->complete(runtime::Runtime::get().target());
-    known = std::move(made);
-  }
-  const std::shared_ptr<const ops::Operation> found = known;
-  lock.unlock();
-
+  const auto found = operations_.get(Digest().add(collective.describe(type)),
+                                     [&] { return operation(collective, type); });
   at::Tensor result = at::empty(found->results[0].dims, x.options());
   trace::Origin origin = device::current_origin();
   origin.alone = asynchronous != nullptr;
@@ -71,18 +59,18 @@ at::Tensor RecordingTransport::run(const ops::Collective& collective, const at::
   return result;
 }
 
-void RecordingTransport::launch_deferred(bool of_any_group) {
+void Transport::launch_deferred(bool of_any_group) {
   const runtime::EventScope events;
   runtime::Lock lock = runtime::global_lock();
   execution::launch_collectives(lock, device_, {.group = of_any_group ? nullptr : peers_.get()});
 }
 
-ops::Operation RecordingTransport::operation(const ops::Collective& collective,
+ops::Operation Transport::operation(const ops::Collective& collective,
                                              const hlo::Type& type) const {
   return collective.on(type, peers_);
 }
 
-execution::Fusing RecordingTransport::fusing_of(const ops::Collective& collective) const {
+execution::Fusing Transport::fusing_of(const ops::Collective& collective) const {
   using enum execution::Fusing;
   using Kind = ops::Collective::Kind;
   if (unfused > 0) return Never;

@@ -65,7 +65,7 @@ test-full: test-strict
 
 # Installs beside the oldest and the newest supported torch, and runs the core tests on each.
 test-torch-range: build strict-plugin .venv/.dev
-	$(BIN)/python -m pytest tests/project/test_packaging.py $(ARGS)
+	XLA_FLAGS='$(UNOPTIMISED)' $(BIN)/python -m pytest tests/project/test_packaging.py $(ARGS)
 
 # An environment in folder $(1) sees the packages of .venv, and holds a build with the option $(2).
 define install_instrumented
@@ -74,19 +74,21 @@ define install_instrumented
 	$(1)/bin/python -m pip install --quiet --no-build-isolation --no-deps --ignore-installed . \
 	  -C build-dir=$(1)/cmake -C cmake.define.$(2)=ON -C install.strip=false
 endef
-preload = LD_PRELOAD="$$($(CXX) -print-file-name=$(1)) $$($(CXX) -print-file-name=libstdc++.so)"
+# The sanitizers do not see into XLA's machine code, and slow down its optimisation.
+with_sanitizer = XLA_FLAGS='$(UNOPTIMISED)' \
+  LD_PRELOAD="$$($(CXX) -print-file-name=$(1)) $$($(CXX) -print-file-name=libstdc++.so)"
 INSTRUMENTED_TESTS = -m pytest -n $(JOBS) -m 'not full' --capture=sys
 
 # Leaks are not reported, since Python, PyTorch and XLA all keep memory to the end.
 test-sanitized: strict-plugin .venv/.dev
 	$(call install_instrumented,build/sanitized,TORCH_TPU_SANITIZE)
-	$(call preload,libasan.so) ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	$(call with_sanitizer,libasan.so) ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	  build/sanitized/bin/python $(INSTRUMENTED_TESTS) @tests/core.txt @tests/wider.txt $(ARGS)
 
 # ThreadSanitizer cannot follow a process with threads through a fork.
 test-threads: strict-plugin .venv/.dev
 	$(call install_instrumented,build/threads,TORCH_TPU_SANITIZE_THREADS)
-	$(call preload,libtsan.so) TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
+	$(call with_sanitizer,libtsan.so) TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
 	  build/threads/bin/python $(INSTRUMENTED_TESTS) -k 'not fork' @tests/threads.txt $(ARGS)
 
 # Every sample of PyTorch's test databases, on the default plugin and on the strict one.

@@ -5,6 +5,7 @@ import torch
 from support import DEVICE, assert_like_cpu, assert_matches, count, on_strict, program_text
 from torch import nn
 from torch.autograd.graph import save_on_cpu
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import torch_tpu
@@ -107,6 +108,17 @@ def test_checkpoints_and_second_derivatives():
         return first, torch.autograd.grad(first.square().sum(), x)
 
     assert_like_cpu(program)
+
+
+def test_a_traced_gradient_follows_a_new_input():
+    def gradient(x):
+        with save_on_cpu():
+            y = x.sin().sum()
+        return torch.autograd.grad(y, x)[0]
+
+    first, second = torch.randn(2, ROWS, WIDTH)
+    traced = make_fx(gradient)(first.to(DEVICE).requires_grad_())
+    assert_matches(traced(second.to(DEVICE)), second.cos())
 
 
 def test_what_is_saved_is_not_counted_as_the_devices():

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import DEVICE, assert_matches
 from torch import nn
 from torch.autograd import forward_ad
+from torch.func import functional_call
 from torch.fx.experimental.proxy_tensor import make_fx
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -71,6 +72,16 @@ def test_like_the_cpu(name, transform):
     math = nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH)
     with torch.backends.mkldnn.flags(enabled=False), math:
         assert_matches(actual, TRANSFORMS[transform](layer, *inputs))
+
+
+@pytest.mark.parametrize("name", ["lstm cell", "gru cell"])
+def test_a_cell_with_symbolic_sizes(name):
+    make, shape = LAYERS[name]
+    layer, x = make(), torch.randn(5, shape[1])
+    expected = layer(x)
+    weights = layer.to(DEVICE).state_dict()
+    trace = make_fx(lambda weights, x: functional_call(layer, weights, x), tracing_mode="symbolic")
+    assert_matches(trace(weights, x[:4].to(DEVICE))(weights, x.to(DEVICE)), expected)
 
 
 def test_a_trace_from_the_cpu_runs_on_the_device():

@@ -1,5 +1,5 @@
 // PyTorch takes its fused LSTM and GRU cells on this device, and has no forward-mode rule for them.
-// Under forward mode they are composed of ordinary ops.
+// Nor can it infer the GRU's sizes from symbolic ones. There they are composed of ordinary ops.
 #include <torch/library.h>
 
 #include <algorithm>
@@ -10,14 +10,16 @@
 namespace torch_tpu::device {
 namespace {
 
-bool has_tangent(const c10::IValue& value) {
-  return value.isTensor() && value.toTensor().defined() && value.toTensor()._fw_grad(0).defined();
+bool needs_ordinary_ops(const c10::IValue& value) {
+  if (!value.isTensor() || !value.toTensor().defined()) return false;
+  const at::Tensor& x = value.toTensor();
+  return x._fw_grad(0).defined() || x.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
 
 // The arguments are the gates from the input and from the hidden state, the state, and two biases.
 void fused_cell(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
-  if (std::ranges::none_of(arguments, has_tangent)) {
+  if (std::ranges::none_of(arguments, needs_ordinary_ops)) {
     op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
     return;
   }

@@ -41,11 +41,18 @@ def _offloaded(tensor: Tensor, is_weight: bool = False) -> Callable[[], Tensor] 
     return lambda: rebuild(others | {name: get() for name, get in found.items()}, context, *sizes)
 
 
+def _is_traced() -> bool:
+    """A tracer would not see the device's own copies, and take their results for constants."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # too slow for our import
+
+    return torch.jit.is_tracing() or get_proxy_mode() is not None
+
+
 def save_inside_the_program(init: Function) -> Function:
     def init_with_our_hooks(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
         pack, unpack = self.pack_hook, self.unpack_hook
-        self.pack_hook = lambda tensor: _offloaded(tensor) or pack(tensor)
+        self.pack_hook = lambda x: (not _is_traced() and _offloaded(x)) or pack(x)
         self.unpack_hook = lambda packed: packed() if callable(packed) else unpack(packed)
 
     return init_with_our_hooks

@@ -39,6 +39,7 @@ OVERLAPS = {
     "scatter_reduce_": lambda x, i: x.scatter_reduce_(0, i, x, "sum"),
     "index_add into its source": lambda x, i: torch.index_add(x.clone(), 0, i, x, out=x),
     "gather into its input": lambda x, i: torch.gather(x, 0, i, out=x),
+    "cross into its input": lambda x, _: torch.linalg.cross(x[:3], x[:3].clone(), out=x[:3]),
 }
 
 
@@ -56,6 +57,14 @@ def test_a_scatter_may_write_to_its_own_input():
     def program(device):
         x, index = torch.arange(4.0).to(device), torch.tensor([1, 0]).to(device)
         return torch.index_add(x, 0, index, x[2:] * 2, out=x)
+
+    assert_like_cpu(program)
+
+
+def test_a_fill_may_take_its_value_from_its_own_tensor():
+    def program(device):
+        x, y = torch.randn(2, 4).to(device)
+        return x.masked_fill_(x > 0, x[1]), y.index_fill_(0, torch.tensor([0, 1]).to(device), y[1])
 
     assert_like_cpu(program)
 

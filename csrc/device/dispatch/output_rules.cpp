@@ -16,6 +16,7 @@ OutputRules::OutputRules(const c10::FunctionSchema& schema, const Binding& bindi
   const std::string& name = schema.name();
   if (name == "aten::cat") casts_ = true;
   if (name == "aten::complex" || name == "aten::polar") casts_ = false;
+  ends_with_a_number_ = name == "aten::masked_fill_" || name == "aten::index_fill_";
   if (name == "aten::abs_") cast_refusal_ = "In-place abs is not supported for complex tensors.";
 }
 
@@ -44,6 +45,7 @@ void OutputRules::prepare(const at::Tensor& output, const Layout& layout,
   if (!fills_) at::assert_no_internal_overlap(output);
   if (output.sizes() != c10::IntArrayRef(layout.sizes)) resize(output, layout, arguments);
   if (fills_) return;
+  if (ends_with_a_number_) arguments = arguments.first(arguments.size() - 1);
   check_overlap(output, arguments.first(1), apart_ && !updates_);
   check_overlap(output, arguments.subspan(1), apart_);
 }

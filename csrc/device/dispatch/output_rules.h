@@ -19,9 +19,10 @@ class OutputRules {
   bool in_place_;
   const char* cast_refusal_ = nullptr;  // if PyTorch has a message of its own
   bool casts_;
-  bool fills_;    // every write to a place is the same, so an expanded tensor is allowed
-  bool apart_;    // as in `writes_apart`
-  bool updates_;  // the first argument may be the output
+  bool fills_;               // every write to a place is the same, so an expanded tensor is allowed
+  bool apart_;               // as in `writes_apart`
+  bool updates_;             // the first argument may be the output
+  bool ends_with_a_number_;  // which the CPU reads first, so it may be an element of the output
 };
 
 }  // namespace torch_tpu::device

@@ -12,11 +12,11 @@ namespace torch_tpu::device {
 using at::Tensor;
 
 bool writes_apart(const c10::FunctionSchema& schema) {
-  constexpr std::array kNames{"aten::cat",         "aten::gather",        "aten::index_select",
-                              "aten::take",        "aten::index",         "aten::_index_put_impl",
-                              "aten::index_add",   "aten::index_copy",    "aten::index_reduce",
-                              "aten::index_fill",  "aten::put",           "aten::scatter",
-                              "aten::scatter_add", "aten::scatter_reduce"};
+  constexpr std::array kNames{
+      "aten::cat",          "aten::gather",          "aten::index_select", "aten::take",
+      "aten::index",        "aten::_index_put_impl", "aten::index_add",    "aten::index_copy",
+      "aten::index_reduce", "aten::index_fill",      "aten::put",          "aten::scatter",
+      "aten::scatter_add",  "aten::scatter_reduce",  "aten::linalg_cross"};
   std::string_view name = schema.name();
   if (name.ends_with('_')) name.remove_suffix(1);
   return std::ranges::find(kNames, name) != kNames.end();

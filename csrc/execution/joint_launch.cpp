@@ -14,7 +14,6 @@ namespace {
 using ops::Proposal;
 
 bool is_collective(const Node* node) { return node->operation->peers != nullptr; }
-bool is_in_step(const Node* node) { return node->taped || node->backward; }
 
 // Each meeting passes on what the ones before have found, so on a mesh every rank hears of all.
 // The others that a rank leaves waiting hear when it comes to them with a lone collective.
@@ -44,7 +43,7 @@ size_t core_end(const Segment& segment) {
 // What comes before a step and is not needed by it, such as the last step's metrics. A rank that
 // has read these no longer has them, so they must not be part of the program that all share.
 JointLaunch::Outcome leftovers(const Segment& segment) {
-  const auto step = std::ranges::find_if(segment.nodes, is_in_step);
+  const auto step = std::ranges::find_if(segment.nodes, &Node::trains);
   if (step == segment.nodes.end()) return {};
   const std::span<Node* const> before(segment.nodes.begin(), step);
   std::unordered_set<const Node*> needed;
@@ -137,7 +136,7 @@ std::optional<JointLaunch::Outcome> JointLaunch::before_meeting(const Segment& s
   if (!alone.empty()) return Outcome{.splits = around_collectives(alone)};
   if (trace_.promised) return std::nullopt;
   if (Executor::current()->programs.unfusable.find(segment.key()) != nullptr ||
-      (steps == 0 && std::ranges::none_of(segment.nodes, is_in_step))) {
+      (steps == 0 && std::ranges::none_of(segment.nodes, &Node::trains))) {
     return Outcome{.splits = around_collectives(segment.nodes)};
   }
   Outcome outcome = leftovers(segment);

@@ -32,17 +32,52 @@ void await_turn(Lock& lock, Device& device) {
   device.launched.wait(lock, [&] { return device.launching == nullptr; });
 }
 
+// Launches alone an update that has only been waiting for the step in `nodes`, which may fail. It
+// says whether there was one.
+bool launch_earlier_steps(Lock& lock, Trace& trace, std::span<Node* const> nodes) {
+  if (!trace.active() || trace.has_collectives() || trace.earlier_part_failed) return false;
+  const size_t end = end_of_earlier_steps(trace, nodes);
+  if (end <= trace.begin()) return false;
+  flush(lock, trace, end);
+  return true;
+}
+
+// A step answers for the checks behind its inputs, such as those of its batch's preparation.
+std::vector<Provenance> inherited_checks(const Trace& trace, const Segment& segment) {
+  const auto is_new = [&](const Array* input) {
+    return input->doubtful && input->provenance.until > trace.verified_until;
+  };
+  std::vector<Provenance> sources;
+  if (!trace.active() || std::ranges::none_of(segment.inputs, is_new)) return sources;
+  for (const Node* node : std::span(segment.nodes).first(segment.training_end)) {
+    for (const Array* input : node->operands) {
+      if (is_new(input)) sources.push_back(input->provenance);
+    }
+  }
+  return sources;
+}
+
+// Where each op is launched alone, an update's first write may be to the optimizer's state.
+bool may_update(const Segment& segment) {
+  return segment.updates_parameters() || (eager_mode() != EagerMode::DeferAndFuse &&
+                                          segment.backward_end == 0 && !segment.writes().empty());
+}
+
 // Waits for the checks of the earlier launches whose gradients the segment applies.
 void verify_earlier_launches(Lock& lock, Trace& trace, Device& device) {
   const Provenance earlier{trace.thread(), trace.unverified_until};
+  const auto settle = [&] {
+    trace.verified_until = std::max(trace.verified_until, std::exchange(trace.unverified_until, 0));
+  };
   try {
     const Unlocked unlocked(lock);
     device.queue.verify(earlier);
   } catch (const Error&) {
-    trace.unverified_until = 0;
+    settle();
+    trace.earlier_part_failed = true;
     throw;
   }
-  trace.unverified_until = 0;
+  settle();
 }
 
 // Launches the nodes that `select` gives, and returns the last program if there was one. It selects
@@ -68,7 +103,14 @@ std::shared_ptr<Program> run(Lock& lock, Trace& trace, bool in_order,
     const size_t steps = std::ranges::count_if(trace.optimizer_steps, [&](const auto& step) {
       return in_order && step.begin <= segment.nodes.back()->position;
     });
-    if (trace.unverified_until != 0 && (steps > 0 || segment.updates_parameters())) {
+    const std::vector<Provenance> inherited = inherited_checks(trace, segment);
+    if (!inherited.empty() && in_order && launch_earlier_steps(lock, trace, segment.nodes))
+      continue;
+    for (const Provenance& source : inherited) {
+      device.queue.share(source, trace.thread());
+      trace.unverified_until = std::max(trace.unverified_until, source.until);
+    }
+    if (trace.unverified_until != 0 && (steps > 0 || may_update(segment))) {
       verify_earlier_launches(lock, trace, device);
     } else if (const std::vector<ArrayRef> state = initial_state(segment); !state.empty()) {
       run(lock, trace, false, [&] { return ancestors(state); });
@@ -116,6 +158,22 @@ void compute_kept_values(Lock& lock, const Trace& newest) {
   }
 }
 
+void abandon(Trace& trace, Device& device, const Error& error) {
+  if (trace.active()) undo_step(trace, error);
+  abandon_collectives(trace, error);
+  if (trace.is_anothers()) device.queue.post(error, trace.thread());
+  trace.retire(trace.end(), Trace::Kind::Failed);
+}
+
+// Whether it holds an update that would have waited for the checks of that launch.
+bool has_update_behind(const Trace& trace, uint64_t launch) {
+  const Segment segment(trace.nodes_before(trace.end()));
+  uint64_t until = trace.unverified_until;
+  for (const Provenance& source : inherited_checks(trace, segment))
+    until = std::max(until, source.until);
+  return launch < until && (!trace.optimizer_steps.empty() || segment.updates_parameters());
+}
+
 }  // namespace
 
 void flush(Lock& lock, Trace& trace, size_t position) {
@@ -127,11 +185,11 @@ void flush(Lock& lock, Trace& trace, size_t position) {
   try {
     program = run(lock, trace, true, [&] { return trace.nodes_before(position); });
   } catch (const Error& error) {
+    note_failure();
     await_turn(lock, device);
-    if (trace.active()) undo_step(trace, error);
-    abandon_collectives(trace, error);
-    if (trace.is_anothers()) device.queue.post(error, trace.thread());
-    trace.retire(trace.end(), Trace::Kind::Failed);
+    if (error.kind() == Error::Kind::OutOfMemory)
+      launch_earlier_steps(lock, trace, trace.nodes_before(position));
+    abandon(trace, device, error);
     throw;
   }
   const std::shared_ptr<Trace> rest = trace.retire(position, Trace::Kind::Deferred);
@@ -149,6 +207,25 @@ void flush_in_passing(Lock& lock, Trace& trace, size_t position) {
     flush(lock, trace, position);
   } catch (const Error& error) {
     if (!trace.is_anothers() || error.kind() == Error::Kind::Distributed) throw;
+  }
+}
+
+void report_faults(int device_index, const pjrt::Buffer* wanted) {
+  Device& device = Runtime::get().device(device_index);
+  try {
+    device.queue.report(wanted);
+  } catch (const FailedLaunch& error) {
+    Lock lock = global_lock();
+    const std::shared_ptr<Trace> trace = Trace::of_this_thread(device_index);
+    std::optional<CollectivesTurn> turn;
+    if (trace->has_collectives()) turn.emplace(lock, device);
+    await_turn(lock, device);
+    if (has_update_behind(*trace, error.number)) {
+      trace->unverified_until = 0;
+      trace->earlier_part_failed = true;
+      abandon(*trace, device, error);
+    }
+    throw;
   }
 }
 

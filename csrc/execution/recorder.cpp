@@ -48,13 +48,22 @@ std::shared_ptr<Trace> choose_trace(Lock& lock, const Call& call) {
     const std::shared_ptr<Trace> own =
         std::exchange(trace, value->producer->trace->shared_from_this());
     set_caller(trace->thread());
-    if (own) flush(lock, *own, own->end());
+    if (own) {
+      flush(lock, *own, own->end());
+      trace->unverified_until = std::max(trace->unverified_until, own->unverified_until);
+    }
   }
   if (!trace) {
     trace = first_backward_trace(device);
     set_caller(trace->thread());
   }
   return backward_trace(origin.backward_task, device) = trace;
+}
+
+// An optimizer may step in a hook of a backward pass.
+Trace& optimizers_trace(int device, const Origin& origin) {
+  Trace* pass = origin.in_backward() ? backward_trace(origin.backward_task, device).get() : nullptr;
+  return pass != nullptr ? *pass : *Trace::of_this_thread(device);
 }
 
 // Computes what the call needs from other traces, and waits while another thread launches this one.
@@ -183,20 +192,21 @@ bool collective_aside(const std::shared_ptr<const ops::Operation>& operation, co
   return true;
 }
 
-std::optional<size_t> begin_optimizer_step(int device, StepTicket ticket) {
+std::optional<size_t> begin_optimizer_step(int device, const Origin& origin, StepTicket ticket) {
   const Lock lock = global_lock();
   if (in_dry_run() || Capture::current() != nullptr) return std::nullopt;
-  Trace& trace = *Trace::of_this_thread(device);
-  trace.optimizer_steps.push_back({trace.end(), trace.end() + 1, ticket, false});
+  Trace& trace = optimizers_trace(device, origin);
+  trace.optimizer_steps.push_back({trace.end(), trace.end() + 1, ticket});
   return trace.end();
 }
 
-void end_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes_state) {
+void end_optimizer_step(int device, const Origin& origin, size_t begin, StepTicket ticket,
+                        bool makes_state) {
   const Lock lock = global_lock();
-  Trace& trace = *Trace::of_this_thread(device);
+  Trace& trace = optimizers_trace(device, origin);
   std::erase_if(trace.optimizer_steps, [&](const auto& step) { return step.ticket == ticket; });
   if (trace.end() > std::max(begin, trace.begin()))
-    trace.optimizer_steps.push_back({begin, trace.end(), ticket, makes_state});
+    trace.optimizer_steps.push_back({begin, trace.end(), ticket, true, makes_state});
 }
 
 }  // namespace torch_tpu::execution

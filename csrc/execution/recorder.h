@@ -45,7 +45,8 @@ void copy(const View& to, const View& from, const Origin& origin);
 
 /// This thread's ops between the two calls are one step of an optimizer, which is to hear if it is
 /// undone. The first gives `begin`, or nothing while ops are not recorded to be run.
-std::optional<size_t> begin_optimizer_step(int device, StepTicket ticket);
-void end_optimizer_step(int device, size_t begin, StepTicket ticket, bool makes_state);
+std::optional<size_t> begin_optimizer_step(int device, const Origin& origin, StepTicket ticket);
+void end_optimizer_step(int device, const Origin& origin, size_t begin, StepTicket ticket,
+                        bool makes_state);
 
 }  // namespace torch_tpu::execution

@@ -9,6 +9,7 @@
 #include "runtime/memory_pressure.h"
 #include "runtime/runtime.h"
 #include "trace/segment.h"
+#include "trace/undo.h"
 
 namespace torch_tpu::execution {
 namespace {
@@ -134,6 +135,15 @@ void inherit_faults(Queue& queue, const Segment& segment, ThreadId thread) {
   }
 }
 
+// Whether it is part of a training step that writes its weights later. An update in front of that
+// part is the last step's.
+bool leaves_its_update(const Segment& segment, const Trace& trace) {
+  const auto first = std::ranges::find_if(segment.nodes, &Node::trains);
+  // The forward of an autograd Function is not taped.
+  if (first == segment.nodes.end()) return trace.history.in_forward;
+  return !segment.updates_parameters((*first)->position);
+}
+
 }  // namespace
 
 Submitted submit(Lock& lock, Program& program, const Segment& segment, Trace& trace, size_t steps,
@@ -147,13 +157,19 @@ Submitted submit(Lock& lock, Program& program, const Segment& segment, Trace& tr
       event->kernels.assign(program.kernel_choices.begin(), program.kernel_choices.end());
     }
   }
-  const ThreadId thread = trace.active() ? trace.thread() : caller();
+  const ThreadId thread =
+      trace.active() && trace.thread() != kAnyThread ? trace.thread() : caller();
   inherit_faults(device.queue, segment, thread);
   const Arguments arguments(program, segment, trace.device());
   const std::vector<ArrayRef> outputs = segment.hold(program.outputs);
   const std::vector<Node*> pinned = segment.pinned();
-  const bool awaits_update = program.faults && std::ranges::any_of(segment.nodes, &Node::taped) &&
-                             !segment.updates_parameters();
+  const bool awaits_update = program.faults && leaves_its_update(segment, trace);
+  // The checks of a deferred trace have been reported once already.
+  const bool checked = program.faults && trace.kind() != Trace::Kind::Deferred;
+  const std::vector<bool> doubtful =
+      doubtful_values(segment, checked && std::ssize(*program.faults) > program.step_faults);
+  const bool has_guards = !segment.checked_writes.empty();
+  const size_t earlier_end = end_of_earlier_steps(trace, segment.nodes);
 
   Started started;
   try {
@@ -187,8 +203,6 @@ Submitted submit(Lock& lock, Program& program, const Segment& segment, Trace& tr
                    .audience = Audience(thread),
                    .step_faults = program.step_faults};
   for (const auto& group : segment.groups) task.timeout = std::max(task.timeout, {group->timeout});
-  // The checks of a deferred trace have been reported once already.
-  const bool checked = program.faults && trace.kind() != Trace::Kind::Deferred;
   if (checked) task.flag = std::move(launched.outputs.back());
   task.donated.reserve(program.code->donated.size());
   for (int64_t index : program.code->donated) {
@@ -197,15 +211,18 @@ Submitted submit(Lock& lock, Program& program, const Segment& segment, Trace& tr
   }
   stats().donated_buffers += std::ssize(task.donated);
 
-  // No guard covers the gradients that a later launch applies, or an optimizer's first state.
-  bool unguarded = awaits_update && steps == 0;
+  // No guard covers the gradients that a later launch applies, an optimizer's first state, or the
+  // rest of a step that is under way. One that has written nothing yet is undone by any fault.
+  bool unguarded = false;
   steps = std::min(steps, trace.optimizer_steps.size());  // its thread may have ended one meanwhile
   for (const Trace::OptimizerStep& step : trace.optimizer_steps | std::views::take(steps)) {
-    task.steps.push_back(step.ticket);
-    unguarded |= step.makes_state;
+    if (!step.has_ended || step.end > earlier_end) task.steps.push_back(step.ticket);
+    unguarded |= step.makes_state || !step.has_ended;
+    if (!step.has_ended && !has_guards) task.step_faults = INT32_MAX;
   }
   trace.optimizer_steps.erase(trace.optimizer_steps.begin(),
                               trace.optimizer_steps.begin() + static_cast<ptrdiff_t>(steps));
+  unguarded |= awaits_update && task.steps.empty();
   const uint64_t until = device.queue.push(std::move(task));
   if (checked && unguarded) trace.unverified_until = until;
 
@@ -214,6 +231,7 @@ Submitted submit(Lock& lock, Program& program, const Segment& segment, Trace& tr
     if (!outputs[i]) continue;
     if (program.fit) outputs[i]->padding = program.fit->outputs[i];
     outputs[i]->provenance = {thread, until};
+    outputs[i]->doubtful = doubtful[program.outputs[i]];
     outputs[i]->resolve(std::move(launched.outputs[i]));
   }
   return started.made_room ? Submitted::AfterUnloadingPrograms : Submitted::Yes;

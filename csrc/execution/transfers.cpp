@@ -84,7 +84,6 @@ void upload(Storage& storage, const hlo::Type& type, const pjrt::HostData& sourc
 void download(Storage& storage, std::byte* destination) {
   Capture::forbid("reads a value from the device");
   const EventScope events("wait", "read");
-  Queue& queue = Runtime::get().device(storage.device()).queue;
   ++stats().host_syncs;
   Lock lock = global_lock();
   Executor::current()->touch(storage);
@@ -96,7 +95,7 @@ void download(Storage& storage, std::byte* destination) {
   if (!aside) launch_checks(lock, storage.device());
 
   const Unlocked unlocked(lock);
-  queue.report(value ? &value->buffer : nullptr);
+  report_faults(storage.device(), value ? &value->buffer : nullptr);
   if (value && value->type->bytes() == storage.bytes()) {
     read(*value.get(), {destination, static_cast<size_t>(storage.bytes())});
     return;
@@ -115,7 +114,7 @@ void settle(Storage& storage) {
   launched_value(lock, storage);
   launch_checks(lock, storage.device());
   const Unlocked unlocked(lock);
-  Runtime::get().device(storage.device()).queue.report(nullptr);
+  report_faults(storage.device(), nullptr);
 }
 
 void relay(Lock& lock, Node& collective) {

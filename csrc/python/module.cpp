@@ -100,10 +100,21 @@ void bind_runtime(py::module_& m) {
   m.def("synchronize", &execution::synchronize, WithoutGil());
   m.def("drain_autograd_threads", &device::drain_autograd_threads, WithoutGil());
   m.def("finish", &execution::finish, WithoutGil());
-  m.def("begin_optimizer_step", &execution::begin_optimizer_step, WithoutGil());
-  m.def("end_optimizer_step", &execution::end_optimizer_step, WithoutGil());
+  m.def(
+      "begin_optimizer_step",
+      [](int index, runtime::StepTicket ticket) {
+        return execution::begin_optimizer_step(index, device::current_origin(), ticket);
+      },
+      WithoutGil());
+  m.def(
+      "end_optimizer_step",
+      [](int index, size_t begin, runtime::StepTicket ticket, bool makes_state) {
+        execution::end_optimizer_step(index, device::current_origin(), begin, ticket, makes_state);
+      },
+      WithoutGil());
   m.def("after_optimizer_step", &execution::after_optimizer_step, WithoutGil());
   m.def("before_optimizer_on_host", &execution::before_optimizer_on_host, WithoutGil());
+  m.def("failure_count", &runtime::failure_count);
   m.def("take_undone_steps", &runtime::take_undone);
   m.def("forget_sizes", &execution::forget_sizes, WithoutGil());
   m.def("forget_programs", &execution::forget_programs, WithoutGil());

@@ -25,13 +25,21 @@ Undone& undone() {
   return all;
 }
 
+thread_local uint64_t failures = 0;
+
 }  // namespace
 
 bool Audience::includes(ThreadId thread) const {
   return has(waiting_, thread) || has(told_, thread);
 }
 
+bool Audience::awaits(ThreadId thread) const {
+  return has(waiting_, thread) || has(waiting_, kAnyThread);
+}
+
 void Audience::add(ThreadId thread) {
+  // A backward pass that knows no thread may be working for one that has been told.
+  if (thread == kAnyThread && !told_.empty()) return;
   if (!includes(thread)) waiting_.push_back(thread);
 }
 
@@ -56,18 +64,22 @@ void Faults::share(const Provenance& source, ThreadId thread) {
 void Faults::throw_first(ThreadId thread, const auto& is_due) {
   const auto due = std::ranges::find_if(faults_, is_due, &Fault::audience);
   if (due == faults_.end()) return;
-  const Error error = due->error;
+  const FailedLaunch error(due->error, due->launch);
   std::erase(due->audience.waiting_, thread);
   std::erase(due->audience.waiting_, kAnyThread);
   due->audience.told_.push_back(thread);
   if (due->audience.waiting_.empty()) faults_.erase(due);
-  throw Error(error);
+  note_failure();
+  throw FailedLaunch(error);
+}
+
+bool Faults::any_due_to(ThreadId thread) const {
+  return std::ranges::any_of(faults_,
+                             [&](const Fault& each) { return each.audience.awaits(thread); });
 }
 
 void Faults::throw_own(ThreadId thread) {
-  throw_first(thread, [&](const Audience& audience) {
-    return has(audience.waiting_, thread) || has(audience.waiting_, kAnyThread);
-  });
+  throw_first(thread, [&](const Audience& audience) { return audience.awaits(thread); });
 }
 
 void Faults::throw_own_or_orphaned(ThreadId thread) {
@@ -80,6 +92,9 @@ void Faults::throw_own_or_orphaned(ThreadId thread) {
 void Faults::throw_untold() {
   throw_first(caller(), [](const Audience& audience) { return audience.told_.empty(); });
 }
+
+void note_failure() { ++failures; }
+uint64_t failure_count() { return failures; }
 
 void note_undone(std::span<const StepTicket> steps) {
   const std::scoped_lock lock(undone().mutex);

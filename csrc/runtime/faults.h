@@ -20,7 +20,14 @@ class Audience {
 
  private:
   friend class Faults;
+  bool awaits(ThreadId thread) const;
+
   std::vector<ThreadId> waiting_, told_;
+};
+
+struct FailedLaunch : Error {
+  FailedLaunch(const Error& error, uint64_t launch) : Error(error), number(launch) {}
+  uint64_t number;
 };
 
 class Faults {
@@ -30,8 +37,9 @@ class Faults {
   /// `thread` has used a value from `source`.
   void share(const Provenance& source, ThreadId thread);
 
-  /// Each throws the first that is due: to `thread`; to it or to threads that ended before anyone
-  /// was told; or to anyone, if nobody has been told.
+  bool any_due_to(ThreadId thread) const;
+  /// Each throws the first that is due, as a FailedLaunch: to `thread`; to it or to threads that
+  /// ended before anyone was told; or to anyone, if nobody has been told.
   void throw_own(ThreadId thread);
   void throw_own_or_orphaned(ThreadId thread);
   void throw_untold();
@@ -47,6 +55,11 @@ class Faults {
 
   std::vector<Fault> faults_;
 };
+
+/// They count the failed launches that this thread has heard of. Its code had by then gone past the
+/// op at fault.
+void note_failure();
+uint64_t failure_count();
 
 /// Stands for one call of an optimizer's `step`. An optimizer counts its steps on the host, so it
 /// must hear of one whose writes were undone.

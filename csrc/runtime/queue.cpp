@@ -94,6 +94,8 @@ void Queue::report(const pjrt::Buffer* wanted) {
 void Queue::verify(const Provenance& work) {
   std::unique_lock lock(mutex_);
   retire_before(work.until, lock);
+  // A later launch may repeat the check, and a thread is to hear of it once.
+  if (faults_.any_due_to(work.thread)) retire_before(checked_until_, lock);
   faults_.throw_own(work.thread);
 }
 

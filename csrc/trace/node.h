@@ -48,6 +48,7 @@ struct Array {
   bool superseded = false;     // its storage went on to another value
   bool fresh = false;          // made from no tensor, as zeros are
   bool initial_state = false;  // fresh, and then updated in place
+  bool doubtful = false;       // it needs a check that no training step has answered for
   bool uploaded = false;
   bool used = false;
 
@@ -150,6 +151,7 @@ struct Node {
   static Node& make(std::shared_ptr<const ops::Operation> operation,
                     std::span<Array* const> operands, std::span<const Scalar> scalars);
 
+  bool trains() const { return taped || backward; }
   void unpin();
 };
 

@@ -52,6 +52,7 @@ Segment::Segment(std::vector<Node*> selected) : nodes(std::move(selected)) {
     }
     digests.push_back(digest);
     if (node->backward) backward_end = digests.size();
+    if (node->trains()) training_end = digests.size();
   }
   for (uint32_t i = 0; i < values.size(); ++i) {
     if (values[i] != nullptr && !is_private(*values[i])) outputs.push_back(i);
@@ -82,10 +83,10 @@ std::vector<graph::Write> Segment::writes() const {
   return found;
 }
 
-bool Segment::updates_parameters() const {
+bool Segment::updates_parameters(size_t from) const {
   return std::ranges::any_of(outputs, [&](uint32_t index) {
     const Storage* storage = values[index]->written_to;
-    return storage != nullptr && storage->is_parameter;
+    return storage != nullptr && storage->is_parameter && values[index]->producer->position >= from;
   });
 }
 

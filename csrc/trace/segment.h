@@ -26,6 +26,8 @@ struct Segment {
   std::vector<Digest> digests;
   /// How many of the nodes reach to the last of a backward pass; 0 if this is no training step.
   size_t backward_end = 0;
+  /// The same, to the last that trains.
+  size_t training_end = 0;
   /// Those of its collectives.
   ops::ProcessGroups groups;
 
@@ -35,7 +37,8 @@ struct Segment {
 
   /// All of them, in order.
   std::vector<graph::Write> writes() const;
-  bool updates_parameters() const;
+  /// By a node at or after that position.
+  bool updates_parameters(size_t from = 0) const;
   Array* at(uint32_t slot) const {
     return (graph::is_input(slot) ? inputs : values)[slot & ~graph::kInput];
   }

@@ -54,7 +54,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
   struct OptimizerStep {
     size_t begin, end;
     StepTicket ticket;
-    bool makes_state;
+    bool has_ended = false, makes_state = false;
   };
 
   Trace(int device, Kind kind);
@@ -100,6 +100,10 @@ class Trace : public std::enable_shared_from_this<Trace> {
   std::vector<OptimizerStep> optimizer_steps;
   /// The checks of the launches below this number must pass before a parameter is written.
   uint64_t unverified_until = 0;
+  /// Those below this number have been waited for already.
+  uint64_t verified_until = 0;
+  /// Set when such a check has failed, until the rest of its step has been undone.
+  bool earlier_part_failed = false;
   /// Of a deferred trace: set when its values turn out to be wanted.
   std::shared_ptr<bool> needs_all_outputs;
 

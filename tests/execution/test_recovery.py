@@ -103,6 +103,17 @@ def test_a_bad_label_among_accumulated_gradients():
         assert_matches(weight, weights[name], rtol=0, atol=0)
 
 
+def test_a_bad_index_in_a_branch_is_raised_once():
+    weight, index = torch.ones(3).to(DEVICE).requires_grad_(), torch.tensor([9]).to(DEVICE)
+    branches = (lambda w, i: w[i].sum(), lambda w, _: w.sum())
+    loss = torch.cond(weight.sum() > 0, *branches, (weight, index))
+    loss.backward()
+    torch.optim.SGD([weight], 1).step()
+    with pytest.raises(IndexError):
+        loss.item()
+    assert weight.tolist() == [1, 1, 1]
+
+
 def test_a_bad_index_after_a_step_leaves_the_step():
     training, table = Training(), torch.ones(3).to(DEVICE)
     training.step(0)

@@ -13,6 +13,7 @@ from torch_tpu._patches import (
     data_parallel,
     defaults,
     distributed,
+    grad_scaler,
     lightning,
     offload,
     profiler,
@@ -58,6 +59,15 @@ TORCH = [
         "bfloat16 as autocast's default on other threads",
         "PyTorch keeps autocast's dtype for each thread, and starts a new one with float16.",
         {"torch:autocast.__init__": defaults.autocast_to_bfloat16},
+    ),
+    Patch(
+        "GradScaler after a failed step",
+        "It keeps a step's stage until update(), and has no call that abandons a step.",
+        {
+            f"torch.amp:GradScaler.{name}": grad_scaler.begin_anew_after_a_failure
+            for name in ("unscale_", "step")
+        },
+        needs=("torch.autograd:_get_sequence_nr",),
     ),
     Patch(
         "init_process_group without a backend's name",

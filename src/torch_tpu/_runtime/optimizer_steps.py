@@ -32,6 +32,9 @@ class _Step:
     states: int
     #: The numbers that it found on the host, by their key in the state and their parameter's id.
     numbers: dict[str, dict[int, float]]
+    #: The settings that it found in each group, where some optimizers count. Once it has ended,
+    #: only those that it changed, since a scheduler changes others.
+    settings: list[dict[str, Any]]
     #: The ids of the parameters whose steps it has counted, once it has ended.
     counted: list[int] = dataclasses.field(default_factory=list)
     #: Of optimizers that call each other, and of a subclass and its base, the innermost counts.
@@ -46,7 +49,10 @@ class _Thread(threading.local):
 
 _tickets = itertools.count()
 #: An error is known a few launches later, or never.
-_recent: collections.deque[_Step] = collections.deque(maxlen=64)
+_REMEMBERED_STEPS = 64
+_recent: weakref.WeakKeyDictionary[Optimizer, collections.deque[_Step]] = (
+    weakref.WeakKeyDictionary()
+)
 _thread = _Thread()
 
 
@@ -68,6 +74,13 @@ def _host_numbers(optimizer: Optimizer) -> dict[str, dict[int, float]]:
     }
 
 
+def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in group.items() if isinstance(value, (int, float))}
+        for group in optimizer.param_groups
+    ]
+
+
 def _set_number(state: dict[str, Any], key: str, number: float) -> None:
     now = state.get(key)
     state[key] = torch.full_like(now, number) if isinstance(now, torch.Tensor) else number
@@ -78,6 +91,9 @@ def _take_back(step: _Step, optimizer: Optimizer, is_last: bool) -> None:
     for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         if parameter.grad is not None and _C.failed_to_launch(parameter.grad):
             parameter.grad = None
+    if is_last:
+        for group, settings in zip(optimizer.param_groups, step.settings, strict=False):
+            group.update(settings)
     counted = set(step.counted)
     for index, (parameter, state) in enumerate(list(optimizer.state.items())):
         if index >= step.states and (is_last or id(parameter) in counted):
@@ -91,14 +107,14 @@ def _take_back(step: _Step, optimizer: Optimizer, is_last: bool) -> None:
 
 
 def _take_back_undone_steps() -> None:
-    if undone := _C.take_undone_steps():
-        gone_on = set()
-        for step in reversed(list(_recent)):
-            optimizer = step.optimizer()
-            if step.ticket not in undone:
-                gone_on.add(id(optimizer))
-            elif optimizer is not None:
-                _take_back(step, optimizer, id(optimizer) not in gone_on)
+    if undone := set(_C.take_undone_steps()):
+        for optimizer in filter(None, (each() for each in _recent.keyrefs())):
+            has_gone_on = False
+            for step in reversed(list(_recent[optimizer])):
+                if step.ticket in undone:
+                    _take_back(step, optimizer, is_last=not has_gone_on)
+                else:
+                    has_gone_on = True
 
 
 def _begin(optimizer: Optimizer, device: int) -> None:
@@ -107,12 +123,12 @@ def _begin(optimizer: Optimizer, device: int) -> None:
     begin = _C.begin_optimizer_step(device, ticket)
     if begin is None:
         return
-    before = len(optimizer.state), _host_numbers(optimizer)
+    before = len(optimizer.state), _host_numbers(optimizer), _settings(optimizer)
     step = _Step(ticket, weakref.ref(optimizer), device, begin, *before)
     if _thread.begun:
         _thread.begun[-1].has_inner = True
     _thread.begun.append(step)
-    _recent.append(step)
+    _recent.setdefault(optimizer, collections.deque(maxlen=_REMEMBERED_STEPS)).append(step)
 
 
 def _end(optimizer: Optimizer, device: int) -> None:
@@ -121,6 +137,10 @@ def _end(optimizer: Optimizer, device: int) -> None:
         if step.optimizer() is optimizer:
             groups = [] if step.has_inner else optimizer.param_groups
             step.counted = [id(p) for g in groups for p in g["params"] if p.grad is not None]
+            step.settings = [
+                {key: value for key, value in before.items() if now.get(key) != value}
+                for before, now in zip(step.settings, _settings(optimizer), strict=False)
+            ]
             makes_state = len(optimizer.state) > step.states
             _C.end_optimizer_step(step.device, step.begin, step.ticket, makes_state)
             break
@@ -137,7 +157,8 @@ def _as_hook(action: Callable[[Optimizer, int], None]) -> Callable[..., None]:
                 if parameter.device.type == "tpu":
                     act = uncompiled if torch.compiler.is_compiling() else action
                     act(optimizer, parameter.device.index)
-                return
+                if not parameter.is_cpu:
+                    return
 
     return hook
 

@@ -7,6 +7,7 @@
 #include "base/policy.h"
 #include "execution/joint_launch.h"
 #include "execution/preparation.h"
+#include "execution/verification.h"
 #include "trace/snapshot.h"
 #include "trace/undo.h"
 
@@ -40,44 +41,6 @@ bool launch_earlier_steps(Lock& lock, Trace& trace, std::span<Node* const> nodes
   if (end <= trace.begin()) return false;
   flush(lock, trace, end);
   return true;
-}
-
-// A step answers for the checks behind its inputs, such as those of its batch's preparation.
-std::vector<Provenance> inherited_checks(const Trace& trace, const Segment& segment) {
-  const auto is_new = [&](const Array* input) {
-    return input->doubtful && input->provenance.until > trace.verified_until;
-  };
-  std::vector<Provenance> sources;
-  if (!trace.active() || std::ranges::none_of(segment.inputs, is_new)) return sources;
-  for (const Node* node : std::span(segment.nodes).first(segment.training_end)) {
-    for (const Array* input : node->operands) {
-      if (is_new(input)) sources.push_back(input->provenance);
-    }
-  }
-  return sources;
-}
-
-// Where each op is launched alone, an update's first write may be to the optimizer's state.
-bool may_update(const Segment& segment) {
-  return segment.updates_parameters() || (eager_mode() != EagerMode::DeferAndFuse &&
-                                          segment.backward_end == 0 && !segment.writes().empty());
-}
-
-// Waits for the checks of the earlier launches whose gradients the segment applies.
-void verify_earlier_launches(Lock& lock, Trace& trace, Device& device) {
-  const Provenance earlier{trace.thread(), trace.unverified_until};
-  const auto settle = [&] {
-    trace.verified_until = std::max(trace.verified_until, std::exchange(trace.unverified_until, 0));
-  };
-  try {
-    const Unlocked unlocked(lock);
-    device.queue.verify(earlier);
-  } catch (const Error&) {
-    settle();
-    trace.earlier_part_failed = true;
-    throw;
-  }
-  settle();
 }
 
 // Launches the nodes that `select` gives, and returns the last program if there was one. It selects
@@ -163,15 +126,6 @@ void abandon(Trace& trace, Device& device, const Error& error) {
   abandon_collectives(trace, error);
   if (trace.is_anothers()) device.queue.post(error, trace.thread());
   trace.retire(trace.end(), Trace::Kind::Failed);
-}
-
-// Whether it holds an update that would have waited for the checks of that launch.
-bool has_update_behind(const Trace& trace, uint64_t launch) {
-  const Segment segment(trace.nodes_before(trace.end()));
-  uint64_t until = trace.unverified_until;
-  for (const Provenance& source : inherited_checks(trace, segment))
-    until = std::max(until, source.until);
-  return launch < until && (!trace.optimizer_steps.empty() || segment.updates_parameters());
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "execution/repadding.h"
+#include "execution/verification.h"
 #include "runtime/memory_pressure.h"
 #include "runtime/runtime.h"
 #include "trace/segment.h"
@@ -133,15 +134,6 @@ void inherit_faults(Queue& queue, const Segment& segment, ThreadId thread) {
     if (source.thread != shared.thread || source.until > shared.until)
       queue.share(shared = source, thread);
   }
-}
-
-// Whether it is part of a training step that writes its weights later. An update in front of that
-// part is the last step's.
-bool leaves_its_update(const Segment& segment, const Trace& trace) {
-  const auto first = std::ranges::find_if(segment.nodes, &Node::trains);
-  // The forward of an autograd Function is not taped.
-  if (first == segment.nodes.end()) return trace.history.in_forward;
-  return !segment.updates_parameters((*first)->position);
 }
 
 }  // namespace

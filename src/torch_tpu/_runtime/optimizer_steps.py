@@ -50,9 +50,8 @@ class _Thread(threading.local):
 _tickets = itertools.count()
 #: An error is known a few launches later, or never.
 _REMEMBERED_STEPS = 64
-_recent: weakref.WeakKeyDictionary[Optimizer, collections.deque[_Step]] = (
-    weakref.WeakKeyDictionary()
-)
+#: By the id of their optimizer, for as long as that lives.
+_recent: dict[int, collections.deque[_Step]] = {}
 _thread = _Thread()
 
 
@@ -108,13 +107,13 @@ def _take_back(step: _Step, optimizer: Optimizer, is_last: bool) -> None:
 
 def _take_back_undone_steps() -> None:
     if undone := set(_C.take_undone_steps()):
-        for optimizer in filter(None, (each() for each in _recent.keyrefs())):
+        for steps in list(_recent.values()):
             has_gone_on = False
-            for step in reversed(list(_recent[optimizer])):
-                if step.ticket in undone:
-                    _take_back(step, optimizer, is_last=not has_gone_on)
-                else:
+            for step in reversed(list(steps)):
+                if step.ticket not in undone:
                     has_gone_on = True
+                elif (optimizer := step.optimizer()) is not None:
+                    _take_back(step, optimizer, is_last=not has_gone_on)
 
 
 def _begin(optimizer: Optimizer, device: int) -> None:
@@ -128,7 +127,10 @@ def _begin(optimizer: Optimizer, device: int) -> None:
     if _thread.begun:
         _thread.begun[-1].has_inner = True
     _thread.begun.append(step)
-    _recent.setdefault(optimizer, collections.deque(maxlen=_REMEMBERED_STEPS)).append(step)
+    if id(optimizer) not in _recent:
+        _recent[id(optimizer)] = collections.deque(maxlen=_REMEMBERED_STEPS)
+        weakref.finalize(optimizer, _recent.pop, id(optimizer), None)
+    _recent[id(optimizer)].append(step)
 
 
 def _end(optimizer: Optimizer, device: int) -> None:

@@ -1,0 +1,59 @@
+#include "execution/verification.h"
+
+#include <algorithm>
+
+namespace torch_tpu::execution {
+
+// An update in front of the step is the last one's.
+bool leaves_its_update(const Segment& segment, const Trace& trace) {
+  const auto first = std::ranges::find_if(segment.nodes, &Node::trains);
+  // The forward of an autograd Function is not taped.
+  if (first == segment.nodes.end()) return trace.history.in_forward;
+  return !segment.updates_parameters((*first)->position);
+}
+
+std::vector<Provenance> inherited_checks(const Trace& trace, const Segment& segment) {
+  const auto is_new = [&](const Array* input) {
+    return input->doubtful && input->provenance.until > trace.verified_until;
+  };
+  std::vector<Provenance> sources;
+  if (!trace.active() || std::ranges::none_of(segment.inputs, is_new)) return sources;
+  for (const Node* node : std::span(segment.nodes).first(segment.training_end)) {
+    for (const Array* input : node->operands) {
+      if (is_new(input)) sources.push_back(input->provenance);
+    }
+  }
+  return sources;
+}
+
+// Where each op is launched alone, an update's first write may be to the optimizer's state.
+bool may_update(const Segment& segment) {
+  return segment.updates_parameters() || (eager_mode() != EagerMode::DeferAndFuse &&
+                                          segment.backward_end == 0 && !segment.writes().empty());
+}
+
+void verify_earlier_launches(Lock& lock, Trace& trace, Device& device) {
+  const Provenance earlier{trace.thread(), trace.unverified_until};
+  const auto settle = [&] {
+    trace.verified_until = std::max(trace.verified_until, std::exchange(trace.unverified_until, 0));
+  };
+  try {
+    const Unlocked unlocked(lock);
+    device.queue.verify(earlier);
+  } catch (const Error&) {
+    settle();
+    trace.earlier_part_failed = true;
+    throw;
+  }
+  settle();
+}
+
+bool has_update_behind(const Trace& trace, uint64_t launch) {
+  const Segment segment(trace.nodes_before(trace.end()));
+  uint64_t until = trace.unverified_until;
+  for (const Provenance& source : inherited_checks(trace, segment))
+    until = std::max(until, source.until);
+  return launch < until && (!trace.optimizer_steps.empty() || segment.updates_parameters());
+}
+
+}  // namespace torch_tpu::execution

@@ -42,8 +42,7 @@ hlo::Type type_of(const at::Tensor& x) {
   return {device::to_dtype(x.scalar_type()), x.sizes().vec()};
 }
 
-Transport::Transport(std::shared_ptr<Channel> channel, int rank,
-                                       hlo::Dims devices)
+Transport::Transport(std::shared_ptr<Channel> channel, int rank, hlo::Dims devices)
     : peers_(std::make_shared<ChannelPeers>(std::move(devices), rank, std::move(channel))) {}
 
 at::Tensor Transport::run(const ops::Collective& collective, const at::Tensor& x) {
@@ -66,7 +65,7 @@ void Transport::launch_deferred(bool of_any_group) {
 }
 
 ops::Operation Transport::operation(const ops::Collective& collective,
-                                             const hlo::Type& type) const {
+                                    const hlo::Type& type) const {
   return collective.on(type, peers_);
 }
 

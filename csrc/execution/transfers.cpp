@@ -6,6 +6,7 @@
 #include "execution/executor.h"
 #include "execution/launch.h"
 #include "execution/repadding.h"
+#include "execution/verification.h"
 #include "runtime/memory_pressure.h"
 #include "trace/capture.h"
 #include "trace/segment_ends.h"
@@ -37,6 +38,7 @@ void transfer(Storage& to, Storage& from) {
   const EventScope events("transfer", "between devices");
   PJRT_Device* device = Runtime::get().device(to.device()).handle;
   Lock lock = global_lock();
+  const bool is_gradient = from.pending() && from.value()->producer->backward;
   if (from.staged) {
     to.share(from);
   } else if (const ArrayRef value = launched_value(lock, from)) {
@@ -44,6 +46,7 @@ void transfer(Storage& to, Storage& from) {
       to.share(from);
       return;
     }
+    if (is_gradient) verify_steps_of(lock, value->provenance.thread);
     pjrt::Buffer moved;
     if (value->buffer)
       moved = with_room(to.device(), [&] { return value->buffer.copy_to_device(device); });

@@ -48,6 +48,19 @@ void verify_earlier_launches(Lock& lock, Trace& trace, Device& device) {
   settle();
 }
 
+void verify_steps_of(Lock& lock, ThreadId thread) {
+  for (const std::shared_ptr<Trace>& trace : Trace::all()) {
+    if (!trace->active() || trace->thread() != thread || trace->unverified_until == 0) continue;
+    Device& device = Runtime::get().device(trace->device());
+    try {
+      verify_earlier_launches(lock, *trace, device);
+    } catch (const Error&) {
+      trace->earlier_part_failed = false;  // nothing has been updated yet
+      throw;
+    }
+  }
+}
+
 bool has_update_behind(const Trace& trace, uint64_t launch) {
   const Segment segment(trace.nodes_before(trace.end()));
   uint64_t until = trace.unverified_until;

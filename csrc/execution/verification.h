@@ -20,6 +20,10 @@ bool may_update(const Segment& segment);
 /// Waits for the launches below Trace::unverified_until, without the lock, and throws their error.
 void verify_earlier_launches(Lock& lock, Trace& trace, Device& device);
 
+/// The same for the thread's traces on all devices, during a backward pass. No guard reaches from
+/// one device to another, so the pass must fail before a gradient does.
+void verify_steps_of(Lock& lock, ThreadId thread);
+
 /// Whether it holds an update that would have waited for the checks of that launch.
 bool has_update_behind(const Trace& trace, uint64_t launch);
 

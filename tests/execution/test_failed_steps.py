@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_matches, on_strict
+from support import DEVICE, assert_matches, on_strict, run_script
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
@@ -232,6 +232,40 @@ def random_script(seed):
 )
 def test_random_scripts(seed):
     check(random_script(seed))
+
+
+def test_a_model_on_two_devices():
+    run_script(
+        """
+        import pytest
+        from support import assert_matches
+
+        def train(first, second, batches):
+            torch.manual_seed(0)
+            table, head = torch.nn.Embedding(4, 4).to(first), torch.nn.Linear(4, 3).to(second)
+            weights = [*table.parameters(), *head.parameters()]
+            optimizer = torch.optim.Adam(weights, 0.1)
+
+            def step(token, label):
+                optimizer.zero_grad()
+                logits = head(table(torch.tensor([token]).to(first)).to(second))
+                labels = torch.tensor([label]).to(second)
+                torch.nn.functional.cross_entropy(logits, labels).backward()
+                optimizer.step()
+
+            for batch in batches:
+                if 7 in batch:
+                    pytest.raises(IndexError, step, *batch)
+                else:
+                    step(*batch)
+            return weights
+
+        ours = train("tpu:0", "tpu:1", [(0, 0), (7, 0), (1, 1), (0, 7), (2, 2)])
+        assert_matches(ours, train("cpu", "cpu", [(0, 0), (1, 1), (2, 2)]))
+        """,
+        TORCH_TPU_PLATFORM="cpu",
+        TORCH_TPU_CPU_DEVICES=2,
+    )
 
 
 def test_a_step_that_does_not_fit():

@@ -136,6 +136,18 @@ void inherit_faults(Queue& queue, const Segment& segment, ThreadId thread) {
   }
 }
 
+// The thread that hears of its faults. A backward pass that knows none is taken to be for the one
+// that made its newest input.
+ThreadId owner_of(const Segment& segment, const Trace& trace) {
+  if (!trace.active()) return caller();
+  if (trace.thread() != kAnyThread) return trace.thread();
+  Provenance newest;
+  for (const Array* input : segment.inputs) {
+    if (input->provenance.until > newest.until) newest = input->provenance;
+  }
+  return newest.thread;
+}
+
 }  // namespace
 
 Submitted submit(Lock& lock, Program& program, const Segment& segment, Trace& trace, size_t steps,
@@ -149,8 +161,7 @@ Submitted submit(Lock& lock, Program& program, const Segment& segment, Trace& tr
       event->kernels.assign(program.kernel_choices.begin(), program.kernel_choices.end());
     }
   }
-  const ThreadId thread =
-      trace.active() && trace.thread() != kAnyThread ? trace.thread() : caller();
+  const ThreadId thread = owner_of(segment, trace);
   inherit_faults(device.queue, segment, thread);
   const Arguments arguments(program, segment, trace.device());
   const std::vector<ArrayRef> outputs = segment.hold(program.outputs);

@@ -161,6 +161,15 @@ class Run:
         return list(self.model.parameters()), torch.tensor(self.scaler.get_scale())
 
 
+def assert_no_error_is_left():
+    """Neither for this thread, nor for autograd's."""
+    x, seen = torch.ones(1).to(DEVICE).requires_grad_(), []
+    x.register_hook(lambda gradient: seen.append(gradient.item()))
+    x.backward(torch.ones(1).to(DEVICE))
+    torch.tpu.synchronize()
+    assert seen == [1]
+
+
 def check(script):
     ours, theirs = Run(script, DEVICE), Run(script, "cpu")
     error = torch.OutOfMemoryError if script.fault == "too large" else IndexError
@@ -173,7 +182,7 @@ def check(script):
                 ours.step(step)
                 theirs.step(step)
     assert_matches(ours.state(), theirs.state(), rtol=1e-4, atol=1e-4)
-    torch.tpu.synchronize()
+    assert_no_error_is_left()
 
 
 SCRIPTS = {

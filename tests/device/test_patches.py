@@ -61,3 +61,22 @@ def test_the_device_works_without_one_and_doctor_names_it():
     assert "torch_tpu: The device's part of torch.profiler is turned off" in done.stderr
     assert "tensor([2., 2.], device='tpu:0') Outcome(passed=False" in done.stdout
     assert "_start_trace" in done.stdout
+
+
+def test_a_backward_pass_after_a_thread_that_used_fake_tensors():
+    source = """
+        import threading
+        from torch._subclasses import FakeTensorMode
+
+        def use_fake_tensors():
+            with FakeTensorMode():
+                torch.ones(1)
+
+        x = torch.ones(1).to("tpu").requires_grad_()
+        thread = threading.Thread(target=use_fake_tensors)
+        thread.start()
+        thread.join()
+        (x * 2).backward()
+        print(x.grad.item())
+    """
+    assert run_script(source).stdout == "2.0\n"

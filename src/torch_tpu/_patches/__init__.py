@@ -13,6 +13,7 @@ from torch_tpu._patches import (
     data_parallel,
     defaults,
     distributed,
+    fake_guard,
     grad_scaler,
     lightning,
     offload,
@@ -125,6 +126,13 @@ SINCE_TORCH_2_13 = Patch(
     {"torch.nn:LinearCrossEntropyOptions._adjust": defaults.choose_as_for_the_cpu},
     needs=("torch.utils._pytree:tree_map_only",),
 )
+#: For a CUDA build of torch.
+BEFORE_TORCH_2_14 = Patch(
+    "A backward pass after a thread that used fake tensors has ended",
+    "The guard that they install for a missing GPU is freed with its thread, and autograd's "
+    "threads call every device's guard.",
+    {"torch._C:_ensureCUDADeviceGuardSet": fake_guard.install_from_a_lasting_thread},
+)
 FLEX_ATTENTION = Patch(
     "flex_attention",
     "It refuses every device but those of a fixed list.",
@@ -224,6 +232,8 @@ def _apply_with(module: str, name: str, patch: Patch) -> None:
 def install() -> None:
     for patch in TORCH + [SINCE_TORCH_2_13] * (torch.__version__ >= "2.13"):
         apply(patch)
+    if torch.version.cuda and torch.__version__ < "2.14":
+        apply(BEFORE_TORCH_2_14)
     _apply_with("torch.nn.attention.flex_attention", "flex_attention", FLEX_ATTENTION)
     _apply_with(_CONTEXT_PARALLEL, "context_parallel", CONTEXT_PARALLEL)
     _apply_with(_ASYNC_SAVE, "save_wrapper", ASYNC_SAVE)

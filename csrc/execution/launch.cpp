@@ -36,7 +36,7 @@ void await_turn(Lock& lock, Device& device) {
 // Launches alone an update that has only been waiting for the step in `nodes`, which may fail. It
 // says whether there was one.
 bool launch_earlier_steps(Lock& lock, Trace& trace, std::span<Node* const> nodes) {
-  if (!trace.active() || trace.has_collectives() || trace.earlier_part_failed) return false;
+  if (!trace.active() || trace.has_collectives()) return false;
   const size_t end = end_of_earlier_steps(trace, nodes);
   if (end <= trace.begin()) return false;
   flush(lock, trace, end);
@@ -141,7 +141,7 @@ void flush(Lock& lock, Trace& trace, size_t position) {
   } catch (const Error& error) {
     note_failure();
     await_turn(lock, device);
-    if (error.kind() == Error::Kind::OutOfMemory)
+    if (error.kind() == Error::Kind::OutOfMemory && !is_of_a_launch(error))
       launch_earlier_steps(lock, trace, trace.nodes_before(position));
     abandon(trace, device, error);
     throw;
@@ -176,7 +176,6 @@ void report_faults(int device_index, const pjrt::Buffer* wanted) {
     await_turn(lock, device);
     if (has_update_behind(*trace, error.number)) {
       trace->unverified_until = 0;
-      trace->earlier_part_failed = true;
       abandon(*trace, device, error);
     }
     throw;

@@ -46,7 +46,13 @@ void transfer(Storage& to, Storage& from) {
       to.share(from);
       return;
     }
-    if (is_gradient) verify_steps_of(lock, value->provenance.thread);
+    // No read or update on the other device would hear of this one's errors.
+    if (is_gradient) {
+      verify_steps_of(lock, value->provenance.thread);
+    } else {
+      const Unlocked unlocked(lock);
+      report_faults(from.device(), &value->buffer);
+    }
     pjrt::Buffer moved;
     if (value->buffer)
       moved = with_room(to.device(), [&] { return value->buffer.copy_to_device(device); });

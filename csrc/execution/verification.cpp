@@ -40,10 +40,9 @@ void verify_earlier_launches(Lock& lock, Trace& trace, Device& device) {
   try {
     const Unlocked unlocked(lock);
     device.queue.verify(earlier);
-  } catch (const Error&) {
+  } catch (const Error& error) {
     settle();
-    trace.earlier_part_failed = true;
-    throw;
+    throw FailedLaunch(error, earlier.until - 1);  // a timeout too
   }
   settle();
 }
@@ -51,13 +50,7 @@ void verify_earlier_launches(Lock& lock, Trace& trace, Device& device) {
 void verify_steps_of(Lock& lock, ThreadId thread) {
   for (const std::shared_ptr<Trace>& trace : Trace::all()) {
     if (!trace->active() || trace->thread() != thread || trace->unverified_until == 0) continue;
-    Device& device = Runtime::get().device(trace->device());
-    try {
-      verify_earlier_launches(lock, *trace, device);
-    } catch (const Error&) {
-      trace->earlier_part_failed = false;  // nothing has been updated yet
-      throw;
-    }
+    verify_earlier_launches(lock, *trace, Runtime::get().device(trace->device()));
   }
 }
 

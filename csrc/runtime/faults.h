@@ -30,6 +30,10 @@ struct FailedLaunch : Error {
   uint64_t number;
 };
 
+inline bool is_of_a_launch(const Error& error) {
+  return dynamic_cast<const FailedLaunch*>(&error) != nullptr;
+}
+
 class Faults {
  public:
   /// A thread hears only the first of the errors that it finds between two reads.

@@ -102,8 +102,6 @@ class Trace : public std::enable_shared_from_this<Trace> {
   uint64_t unverified_until = 0;
   /// Those below this number have been waited for already.
   uint64_t verified_until = 0;
-  /// Set when such a check has failed, until the rest of its step has been undone.
-  bool earlier_part_failed = false;
   /// Of a deferred trace: set when its values turn out to be wanted.
   std::shared_ptr<bool> needs_all_outputs;
 

@@ -94,7 +94,7 @@ size_t end_of_earlier_steps(const Trace& trace, std::span<Node* const> nodes) {
 void undo_step(Trace& trace, const Error& error) {
   const Segment segment(trace.nodes_before(trace.end()));
   const bool too_large = error.kind() == Error::Kind::OutOfMemory && !segment.nodes.empty();
-  const bool continues_a_step = std::exchange(trace.earlier_part_failed, false);
+  const bool continues_a_step = is_of_a_launch(error);
   std::vector<bool> undone(segment.nodes.size());
   if (!too_large || !is_outweighed(segment, trace)) {
     size_t from = continues_a_step ? trace.begin() : SIZE_MAX;

@@ -19,9 +19,10 @@ std::vector<bool> doubtful_values(const Segment& segment, bool has_other_checks)
 /// else 0. Its gradients were launched before, so what fails after it is not its fault.
 size_t end_of_earlier_steps(const Trace& trace, std::span<Node* const> nodes);
 
-/// Undoes the step in a trace that has met `error`. If memory ran out, a step stays that is smaller
-/// than what follows it. A tensor larger than every input is then taken for the cause, and the
-/// writes that need it are undone too, since they could never be read.
+/// Undoes the step in a trace that has met `error`. If an earlier launch found it, the whole trace
+/// is the rest of that step. If memory ran out, a step stays that is smaller than what follows it.
+/// A tensor larger than every input is then taken for the cause, and the writes that need it are
+/// undone too, since they could never be read.
 void undo_step(Trace& trace, const Error& error);
 
 }  // namespace torch_tpu::trace

@@ -243,16 +243,41 @@ def test_random_scripts(seed):
     check(random_script(seed))
 
 
-def test_a_model_on_two_devices():
+def test_a_scaler_with_two_fused_optimizers():
+    def train(device, labels):
+        torch.manual_seed(0)
+        layers = [nn.Linear(3, 3).to(device) for _ in range(2)]
+        optimizers = [optim.SGD(layer.parameters(), 0.5, 0.9, fused=True) for layer in layers]
+        scaler, x = torch.amp.GradScaler(torch.device(device).type), torch.ones(1, 3).to(device)
+        optimizers[1].register_step_post_hook(lambda *_: layers[1].bias.cpu())
+
+        def step(label):
+            for layer, optimizer in zip(layers, optimizers, strict=True):
+                optimizer.zero_grad()
+                if layer is layers[1] or label != 7:
+                    loss = F.cross_entropy(layer(x), torch.tensor([label]).to(device))
+                    scaler.scale(loss).backward()
+                    scaler.step(optimizer)
+            scaler.update()
+
+        for label in labels:
+            pytest.raises(IndexError, step, label) if label == 7 else step(label)
+        return [list(layer.parameters()) for layer in layers]
+
+    assert_matches(train(DEVICE, [0, 1, 7, 2, 0]), train("cpu", [0, 1, 2, 0]))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_model_on_two_devices(frozen):
     run_script(
-        """
+        f"""
         import pytest
         from support import assert_matches
 
         def train(first, second, batches):
             torch.manual_seed(0)
             table, head = torch.nn.Embedding(4, 4).to(first), torch.nn.Linear(4, 3).to(second)
-            weights = [*table.parameters(), *head.parameters()]
+            weights = [*table.requires_grad_({not frozen}).parameters(), *head.parameters()]
             optimizer = torch.optim.Adam(weights, 0.1)
 
             def step(token, label):
@@ -261,6 +286,7 @@ def test_a_model_on_two_devices():
                 labels = torch.tensor([label]).to(second)
                 torch.nn.functional.cross_entropy(logits, labels).backward()
                 optimizer.step()
+                torch.tpu.synchronize("tpu:1")
 
             for batch in batches:
                 if 7 in batch:
@@ -271,6 +297,8 @@ def test_a_model_on_two_devices():
 
         ours = train("tpu:0", "tpu:1", [(0, 0), (7, 0), (1, 1), (0, 7), (2, 2)])
         assert_matches(ours, train("cpu", "cpu", [(0, 0), (1, 1), (2, 2)]))
+        with pytest.raises(IndexError):
+            ours[0][torch.tensor([7]).to("tpu:0")].to("tpu:1").cpu()
         """,
         TORCH_TPU_PLATFORM="cpu",
         TORCH_TPU_CPU_DEVICES=2,

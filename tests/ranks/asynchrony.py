@@ -75,6 +75,23 @@ def ranks_that_disagree_hear_of_it_when_they_wait(rank, size, _path):
 
 
 @check
+def an_update_behind_a_call_is_undone_with_its_step(_rank, _size, _path):
+    weight = torch.nn.Parameter(torch.ones(1, 3).to("tpu"))
+    group = dist.new_group()
+
+    def step():
+        torch.nn.functional.cross_entropy(weight, torch.tensor([7]).to("tpu")).backward()
+        dist.all_reduce(weight.grad, group=group, async_op=True)
+        with torch.no_grad():
+            weight.sub_(weight.grad)
+        torch.tpu.synchronize()
+
+    with pytest.raises(IndexError):
+        step()
+    assert_matches(weight, torch.ones(1, 3))
+
+
+@check
 def a_large_message_goes_between_the_devices(rank, size, _path):
     for dtype in (torch.float32, torch.bfloat16, torch.int64):
         x, received = mine(*LARGE, dtype=dtype), empty(*LARGE, dtype=dtype)

@@ -127,7 +127,7 @@ SINCE_TORCH_2_13 = Patch(
     needs=("torch.utils._pytree:tree_map_only",),
 )
 #: For a CUDA build of torch.
-BEFORE_TORCH_2_14 = Patch(
+BEFORE_TORCH_2_13 = Patch(
     "A backward pass after a thread that used fake tensors has ended",
     "The guard that they install for a missing GPU is freed with its thread, and autograd's "
     "threads call every device's guard.",
@@ -232,8 +232,8 @@ def _apply_with(module: str, name: str, patch: Patch) -> None:
 def install() -> None:
     for patch in TORCH + [SINCE_TORCH_2_13] * (torch.__version__ >= "2.13"):
         apply(patch)
-    if torch.version.cuda and torch.__version__ < "2.14":
-        apply(BEFORE_TORCH_2_14)
+    if torch.version.cuda and torch.__version__ < "2.13":
+        apply(BEFORE_TORCH_2_13)
     _apply_with("torch.nn.attention.flex_attention", "flex_attention", FLEX_ATTENTION)
     _apply_with(_CONTEXT_PARALLEL, "context_parallel", CONTEXT_PARALLEL)
     _apply_with(_ASYNC_SAVE, "save_wrapper", ASYNC_SAVE)

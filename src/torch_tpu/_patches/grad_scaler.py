@@ -16,23 +16,26 @@ from torch_tpu._patches.registry import Function
 _marks: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
-def _abandon_a_failed_step(scaler: Any, optimizer: Any) -> None:
+def _abandon_a_failed_step(scaler: Any) -> None:
     failures, nodes = now = _C.failure_count(), torch.autograd._get_sequence_nr()
     earlier_failures, earlier_nodes = _marks.get(scaler, now)
     _marks[scaler] = now
     if failures != earlier_failures and nodes != earlier_nodes:
         scaler._per_optimizer_states.clear()
-        for name in ("grad_scale", "found_inf"):  # a fused optimizer has them during its step
-            vars(optimizer).pop(name, None)
 
 
 def begin_anew_after_a_failure(method: Function) -> Function:
     uncompiled = torch._disable_dynamo(_abandon_a_failed_step)
 
     def in_the_present_step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.is_enabled() and self._scale is not None and self._scale.device.type == "tpu":
-            compiling = torch.compiler.is_compiling()
-            (uncompiled if compiling else _abandon_a_failed_step)(self, optimizer)
-        return method(self, optimizer, *args, **kwargs)
+        if not self.is_enabled() or self._scale is None or self._scale.device.type != "tpu":
+            return method(self, optimizer, *args, **kwargs)
+        (uncompiled if torch.compiler.is_compiling() else _abandon_a_failed_step)(self)
+        try:
+            return method(self, optimizer, *args, **kwargs)
+        except Exception:
+            for name in ("grad_scale", "found_inf"):  # a fused optimizer has them during its step
+                vars(optimizer).pop(name, None)
+            raise
 
     return in_the_present_step

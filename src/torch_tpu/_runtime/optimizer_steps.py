@@ -149,18 +149,28 @@ def _end(optimizer: Optimizer, device: int) -> None:
     _C.after_optimizer_step(device)
 
 
+def _device_of(optimizer: Optimizer) -> int | None:
+    """That of its first trained parameter. Frozen ones may be on another."""
+    device = None
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.is_cpu:
+                continue
+            if parameter.device.type != "tpu":
+                return device
+            device = parameter.device.index
+            if parameter.requires_grad or parameter.grad is not None:
+                return device
+    return device
+
+
 def _as_hook(action: Callable[[Optimizer, int], None]) -> Callable[..., None]:
     # PyTorch's optimizers break a compiled graph around their step anyway.
     uncompiled = torch._disable_dynamo(action)
 
     def hook(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter.device.type == "tpu":
-                    act = uncompiled if torch.compiler.is_compiling() else action
-                    act(optimizer, parameter.device.index)
-                if not parameter.is_cpu:
-                    return
+        if (device := _device_of(optimizer)) is not None:
+            (uncompiled if torch.compiler.is_compiling() else action)(optimizer, device)
 
     return hook
 

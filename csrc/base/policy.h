@@ -12,6 +12,9 @@ namespace torch_tpu::policy {
 
 /// Outside training, a loop's iterations are grouped until a launch is worth its cost.
 inline constexpr size_t kFewestNodes = 128;
+/// What counts as the forward pass of a step that shows no parameters: so many nodes, and one for
+/// so many of its backward pass.
+inline constexpr size_t kFewestForwardNodes = 4, kMostBackwardNodesPerNode = 8;
 /// While autograd holds activations, a cut writes them all out, so only a loop this long is cut.
 inline constexpr size_t kLongLoop = 16384;
 /// Its parts then have at least this many nodes.

@@ -73,7 +73,7 @@ std::shared_ptr<Program> run(Lock& lock, Trace& trace, bool in_order,
       device.queue.share(source, trace.thread());
       trace.unverified_until = std::max(trace.unverified_until, source.until);
     }
-    if (trace.unverified_until != 0 && (steps > 0 || may_update(segment))) {
+    if (trace.unverified_until != 0 && (steps > 0 || may_update(segment, trace))) {
       verify_earlier_launches(lock, trace, device);
     } else if (const std::vector<ArrayRef> state = initial_state(segment); !state.empty()) {
       run(lock, trace, false, [&] { return ancestors(state); });

@@ -119,11 +119,19 @@ void download(Storage& storage, std::byte* destination) {
 void settle(Storage& storage) {
   Capture::forbid("sends a value");
   const EventScope events;
+  {
+    Lock lock = global_lock();
+    launched_value(lock, storage);
+  }
+  await_checks(storage.device());
+}
+
+void await_checks(int device) {
+  const EventScope events;
   Lock lock = global_lock();
-  launched_value(lock, storage);
-  launch_checks(lock, storage.device());
+  launch_checks(lock, device);
   const Unlocked unlocked(lock);
-  report_faults(storage.device(), nullptr);
+  report_faults(device, nullptr);
 }
 
 void relay(Lock& lock, Node& collective) {

@@ -18,6 +18,9 @@ void download(trace::Storage& storage, std::byte* destination);
 /// Launches what a storage's value needs, and throws as `download` does. It reads nothing.
 void settle(trace::Storage& storage);
 
+/// Launches this thread's pending checks, waits for them, and throws the errors that are due to it.
+void await_checks(int device);
+
 /// Carries out a collective that has a `relay`, and whose operand is computed. It is given the
 /// lock, and gives that up.
 void relay(trace::Lock& lock, trace::Node& collective);

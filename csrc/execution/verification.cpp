@@ -27,9 +27,10 @@ std::vector<Provenance> inherited_checks(const Trace& trace, const Segment& segm
 }
 
 // Where each op is launched alone, an update's first write may be to the optimizer's state.
-bool may_update(const Segment& segment) {
-  return segment.updates_parameters() || (eager_mode() != EagerMode::DeferAndFuse &&
-                                          segment.backward_end == 0 && !segment.writes().empty());
+bool may_update(const Segment& segment, const Trace& trace) {
+  const bool is_lone_op = eager_mode() != EagerMode::DeferAndFuse && segment.backward_end == 0;
+  return segment.updates_parameters() ||
+         ((is_lone_op || trace.history.is_functional) && !segment.writes().empty());
 }
 
 void verify_earlier_launches(Lock& lock, Trace& trace, Device& device) {
@@ -59,7 +60,7 @@ bool has_update_behind(const Trace& trace, uint64_t launch) {
   uint64_t until = trace.unverified_until;
   for (const Provenance& source : inherited_checks(trace, segment))
     until = std::max(until, source.until);
-  return launch < until && (!trace.optimizer_steps.empty() || segment.updates_parameters());
+  return launch < until && (!trace.optimizer_steps.empty() || may_update(segment, trace));
 }
 
 }  // namespace torch_tpu::execution

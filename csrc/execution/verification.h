@@ -15,7 +15,7 @@ bool leaves_its_update(const Segment& segment, const Trace& trace);
 /// prepared its batch.
 std::vector<Provenance> inherited_checks(const Trace& trace, const Segment& segment);
 
-bool may_update(const Segment& segment);
+bool may_update(const Segment& segment, const Trace& trace);
 
 /// Waits for the launches below Trace::unverified_until, without the lock, and throws their error.
 void verify_earlier_launches(Lock& lock, Trace& trace, Device& device);

@@ -20,6 +20,7 @@
 #include "execution/executor.h"
 #include "execution/recorder.h"
 #include "execution/synchronization.h"
+#include "execution/transfers.h"
 #include "python/bindings.h"
 #include "runtime/runtime.h"
 
@@ -99,6 +100,7 @@ void bind_runtime(py::module_& m) {
   m.def("device_memory", [](int index) { return Runtime::get().device(index).memory_bytes; });
   m.def("synchronize", &execution::synchronize, WithoutGil());
   m.def("drain_autograd_threads", &device::drain_autograd_threads, WithoutGil());
+  m.def("await_checks", &execution::await_checks, WithoutGil());
   m.def("finish", &execution::finish, WithoutGil());
   m.def(
       "begin_optimizer_step",

@@ -53,18 +53,41 @@ Cuts step_cuts(const Trace& trace, const Call& call) {
   return {cut};
 }
 
-uint64_t use_key(uint64_t shapeless_hash, const Storage& storage) {
-  return shapeless_hash ^ (storage.id() * 0x9e3779b97f4a7c15);
-}
-
 // How many ops lead up to both positions alike.
-size_t shared_lead(const Trace& trace, size_t first, size_t second) {
+size_t shared_lead(const Trace& trace, size_t first, size_t second, size_t most) {
   size_t lead = 0;
-  while (first - lead > after_backward(trace) &&
+  while (lead < most &&
          trace.at(first - lead - 1).shapeless_hash == trace.at(second - lead - 1).shapeless_hash) {
     ++lead;
   }
   return lead;
+}
+
+size_t shared_lead(const Trace& trace, size_t first, size_t second) {
+  return shared_lead(trace, first, second, first - std::min(first, after_backward(trace)));
+}
+
+// Under torch.func no op shows its parameters, so a step is known only when its backward pass
+// begins: the ops that lead up to it are those that led up to the first pass.
+Cuts functional_step_cuts(Trace& trace) {
+  Trace::LoopHistory& history = trace.history;
+  const size_t first = history.first_pass_begin, second = trace.end();
+  const bool has_parameters = !history.lead_ins.empty() && history.lead_in_end >= trace.begin();
+  if (history.in_pass || has_parameters || first < trace.begin() ||
+      history.backward_end <= trace.begin() || trace.has_collectives())
+    return {};
+  const size_t most = std::min(first - trace.begin(), second - history.backward_end);
+  const size_t lead = shared_lead(trace, first, second, most);
+  // Several passes over one forward pass share no more than a loss and a seed.
+  const size_t pass = lead == first - trace.begin() ? 0 : history.first_pass_end - first;
+  if (lead < std::max(policy::kFewestForwardNodes, pass / policy::kMostBackwardNodesPerNode))
+    return {};
+  history.is_functional = true;
+  return {first - lead, second - lead};
+}
+
+uint64_t use_key(uint64_t shapeless_hash, const Storage& storage) {
+  return shapeless_hash ^ (storage.id() * 0x9e3779b97f4a7c15);
 }
 
 struct Repeats {
@@ -168,11 +191,21 @@ void keep_losses(Trace& trace) {
   }
 }
 
+void observe_passes(Trace& trace, bool in_backward) {
+  Trace::LoopHistory& history = trace.history;
+  if (std::exchange(history.in_pass, in_backward) == in_backward) return;
+  if (in_backward && history.backward_end <= trace.begin()) history.first_pass_begin = trace.end();
+  if (!in_backward && history.first_pass_end <= history.first_pass_begin)
+    history.first_pass_end = trace.end();
+}
+
 }  // namespace
 
 Cuts ends_of_loops(Trace& trace, const Call& call) {
   Trace::LoopHistory& history = trace.history;
-  if (!call.origin.in_backward() && std::ranges::any_of(call.operands, &View::parameter)) {
+  if (call.origin.in_backward()) {
+    if (Cuts cuts = functional_step_cuts(trace); !cuts.empty()) return cuts;
+  } else if (std::ranges::any_of(call.operands, &View::parameter)) {
     if (Cuts cuts = step_cuts(trace, call); !cuts.empty()) return cuts;
   }
   const size_t size = trace.end() - trace.begin();
@@ -223,6 +256,7 @@ void observe(Trace& trace, const Call& call) {
   Trace::LoopHistory& history = trace.history;
   if (operation != nullptr && operation->is_captured) history.captured_weight += operation->weight;
   trace.steps.observe(operation, origin);
+  observe_passes(trace, origin.in_backward());
   if (origin.in_backward()) {
     // A pass that is itself taped, for a second derivative, does not end the step.
     if (!origin.taped && std::exchange(history.in_forward, false)) keep_losses(trace);
@@ -231,6 +265,7 @@ void observe(Trace& trace, const Call& call) {
     history.lead_ins.resize(std::exchange(history.in_forward, true) ? 1 : 0);
     auto& lead_in = history.lead_ins.emplace_back();
     history.lead_in_end = trace.end();
+    history.is_functional = false;
     for (size_t i = trace.begin(); i < trace.end(); ++i)
       lead_in.push_back(trace.at(i).shapeless_hash);
   }

@@ -45,6 +45,11 @@ class Trace : public std::enable_shared_from_this<Trace> {
     size_t lead_in_end = 0;
     bool in_forward = false;
     size_t backward_end = 0;
+    /// Of the first backward pass that has not been launched.
+    size_t first_pass_begin = 0, first_pass_end = 0;
+    bool in_pass = false;
+    /// Whether its steps show no parameters, so that any write may be an update.
+    bool is_functional = false;
     size_t next_look = 0;
     int64_t uploaded_bytes = 0;
     size_t captured_weight = 0;

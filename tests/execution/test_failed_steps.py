@@ -83,6 +83,10 @@ class Script:
     regresses: bool = False
     prepares_on_a_thread: bool = False
     in_a_function: bool = False
+    #: Its gradients come from torch.func, so autograd never sees a parameter.
+    functional: bool = False
+    #: It differentiates through an inner step, and only that sees the bad label.
+    adapts: bool = False
     scales: bool = False
     clips: bool = False
     mode: torch.tpu.EagerMode = torch.tpu.EagerMode.DEFER_AND_FUSE
@@ -94,7 +98,8 @@ class Run:
         self.script, self.device = script, device
         self.embedding, self.rows = nn.Embedding(10, 6).to(device), torch.randn(10, 6).to(device)
         self.body = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 4)).to(device)
-        self.model = nn.ModuleList([self.embedding] * (script.fault != "row") + [self.body])
+        embeds = script.fault != "row" and not script.functional
+        self.model = nn.ModuleList([self.embedding] * embeds + [self.body])
         trained = self.body[-1] if script.trains_only_the_head else self.model
         self.optimizer = OPTIMIZERS[script.optimizer](list(trained.parameters()))
         self.scaler = torch.amp.GradScaler(
@@ -129,16 +134,34 @@ class Run:
             )
         return x * 2 if step % 2 else x  # so that a batch's ops are not the last one's
 
-    def loss(self, x, labels):
-        y = self.body(x)
+    def loss(self, x, labels, weights=None):
+        y = torch.func.functional_call(self.body, weights, x) if weights else self.body(x)
         y = y + 0.1 * (y @ y.T).softmax(-1) @ y
         regresses = self.script.regresses and self.script.fault != "label"
         return (y - 1).square().mean() if regresses else F.cross_entropy(y, labels)
+
+    def functional_pass(self, tokens, labels):
+        weights = {name: p.detach() for name, p in self.body.named_parameters()}
+        x = F.embedding(tokens, self.rows)
+        good_labels = labels.clamp(max=3)
+
+        def adapted(x, labels, weights):
+            inner = torch.func.grad(self.loss, argnums=2)(x, labels, weights)
+            return self.loss(x, good_labels, {k: weights[k] - 0.1 * inner[k] for k in weights})
+
+        objective = adapted if self.script.adapts else self.loss
+        gradients, loss = torch.func.grad_and_value(objective, argnums=2)(x, labels, weights)
+        for name, parameter in self.body.named_parameters():
+            parameter.grad = gradients[name]
+        return loss
 
     def step(self, step, waits=False):
         self.model.zero_grad()
         for part in range(self.script.microbatches):
             tokens, labels = self.batch(step, part)
+            if self.script.functional:
+                loss = self.functional_pass(tokens, labels)
+                continue
             x = self.features(tokens, step)
             self.reach("data", x)
             if self.script.in_a_function:
@@ -203,6 +226,10 @@ SCRIPTS = {
     "a read of what was launched before": Script(launches=("forward",), reads=("update",)),
     "a check in either pass": Script(launches=("forward", "backward")),
     "a forward pass in a Function": Script(launches=("forward",), in_a_function=True),
+    "torch.func": Script(functional=True, bad_step=3),
+    "torch.func by hand": Script("by hand", functional=True),
+    "torch.func twice over": Script("by hand", functional=True, adapts=True),
+    "torch.func's second step": Script(functional=True, bad_step=1, fault="token"),
 }
 BAD_DATA = {
     "launched before": Script(fault="row", launches=("data",), regresses=True),
@@ -299,6 +326,35 @@ def test_a_model_on_two_devices(frozen):
         assert_matches(ours, train("cpu", "cpu", [(0, 0), (1, 1), (2, 2)]))
         with pytest.raises(IndexError):
             ours[0][torch.tensor([7]).to("tpu:0")].to("tpu:1").cpu()
+        """,
+        TORCH_TPU_PLATFORM="cpu",
+        TORCH_TPU_CPU_DEVICES=2,
+    )
+
+
+def test_one_optimizer_for_models_on_two_devices():
+    run_script(
+        """
+        import pytest
+        from support import assert_matches
+
+        def train(devices, batches):
+            torch.manual_seed(0)
+            tables = [torch.nn.Embedding(4, 4).to(device) for device in devices]
+            optimizer = torch.optim.Adam([table.weight for table in tables], 0.1)
+
+            def step(tokens):
+                optimizer.zero_grad()
+                for table, token, device in zip(tables, tokens, devices):
+                    table(torch.tensor([token]).to(device)).square().sum().backward()
+                optimizer.step()
+
+            for batch in batches:
+                pytest.raises(IndexError, step, batch) if 7 in batch else step(batch)
+            return [table.weight for table in tables]
+
+        ours = train(["tpu:0", "tpu:1"], [(0, 0), (7, 0), (1, 1), (0, 7), (2, 2)])
+        assert_matches(ours, train(["cpu", "cpu"], [(0, 0), (1, 1), (2, 2)]))
         """,
         TORCH_TPU_PLATFORM="cpu",
         TORCH_TPU_CPU_DEVICES=2,

@@ -46,6 +46,34 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.parametrize("style", ["in place", "new tensors", "per sample", "second order"])
+def test_training_with_torch_func_settles(style):
+    model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4)).to(DEVICE)
+    weights = {name: p.detach() for name, p in model.named_parameters()}
+
+    def loss(weights, x, y):
+        return F.cross_entropy(torch.func.functional_call(model, weights, x), y)
+
+    def adapted(weights, x, y):
+        inner = torch.func.grad(loss)(weights, x, y)
+        return loss({name: weights[name] - 0.1 * inner[name] for name in weights}, x, y)
+
+    def step(_):
+        gradient = torch.func.grad(adapted if style == "second order" else loss)
+        if style == "per sample":
+            each = torch.func.vmap(gradient, (None, 0, 0))(weights, *batch())
+            gradients = {name: value.mean(0) for name, value in each.items()}
+        else:
+            gradients = gradient(weights, *batch())
+        for name, weight in weights.items():
+            if style == "in place":
+                weight -= 0.1 * gradients[name]
+            else:
+                weights[name] = weight - 0.1 * gradients[name]
+
+    assert_settles(step)
+
+
 class Product(torch.autograd.Function):
     @staticmethod
     def forward(context, x, weight):

@@ -116,7 +116,17 @@ def _take_back_undone_steps() -> None:
                     _take_back(step, optimizer, is_last=not has_gone_on)
 
 
+def _await_checks_if_spread(optimizer: Optimizer) -> None:
+    """No device can take back what another has written."""
+    devices = {p.device for group in optimizer.param_groups for p in group["params"]}
+    indices = sorted(device.index for device in devices if device.type == "tpu")
+    for index in indices if len(indices) > 1 else ():
+        _C.await_checks(index)
+
+
 def _begin(optimizer: Optimizer, device: int) -> None:
+    if _C.device_count() > 1:
+        _await_checks_if_spread(optimizer)
     _take_back_undone_steps()
     ticket = next(_tickets)
     begin = _C.begin_optimizer_step(device, ticket)

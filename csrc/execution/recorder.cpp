@@ -7,6 +7,7 @@
 #include "execution/executor.h"
 #include "execution/joint_launch.h"
 #include "execution/launch.h"
+#include "execution/transfers.h"
 #include "trace/capture.h"
 #include "trace/segment_ends.h"
 
@@ -193,9 +194,16 @@ bool collective_aside(const std::shared_ptr<const ops::Operation>& operation, co
 }
 
 std::optional<size_t> begin_optimizer_step(int device, const Origin& origin, StepTicket ticket) {
-  const Lock lock = global_lock();
+  Lock lock = global_lock();
   if (in_dry_run() || Capture::current() != nullptr) return std::nullopt;
   Trace& trace = optimizers_trace(device, origin);
+  // Guards cover the checks up to a backward pass. Gradients from forward mode, or from inside a
+  // compiled graph, have none.
+  if (trace.has_checks() && trace.history.backward_end <= trace.begin() &&
+      !trace.history.in_forward && !origin.in_backward() && !trace.has_collectives()) {
+    const Unlocked unlocked(lock);
+    await_checks(device);
+  }
   trace.optimizer_steps.push_back({trace.end(), trace.end() + 1, ticket});
   return trace.end();
 }

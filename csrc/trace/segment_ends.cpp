@@ -69,8 +69,8 @@ size_t shared_lead(const Trace& trace, size_t first, size_t second) {
 
 // Under torch.func no op shows its parameters, so a step is known only when its backward pass
 // begins: the ops that lead up to it are those that led up to the first pass.
-Cuts functional_step_cuts(Trace& trace) {
-  Trace::LoopHistory& history = trace.history;
+Cuts functional_step_cuts(const Trace& trace) {
+  const Trace::LoopHistory& history = trace.history;
   const size_t first = history.first_pass_begin, second = trace.end();
   const bool has_parameters = !history.lead_ins.empty() && history.lead_in_end >= trace.begin();
   if (history.in_pass || has_parameters || first < trace.begin() ||
@@ -82,7 +82,6 @@ Cuts functional_step_cuts(Trace& trace) {
   const size_t pass = lead == first - trace.begin() ? 0 : history.first_pass_end - first;
   if (lead < std::max(policy::kFewestForwardNodes, pass / policy::kMostBackwardNodesPerNode))
     return {};
-  history.is_functional = true;
   return {first - lead, second - lead};
 }
 
@@ -194,6 +193,7 @@ void keep_losses(Trace& trace) {
 void observe_passes(Trace& trace, bool in_backward) {
   Trace::LoopHistory& history = trace.history;
   if (std::exchange(history.in_pass, in_backward) == in_backward) return;
+  if (in_backward && !history.in_forward) history.is_functional = true;
   if (in_backward && history.backward_end <= trace.begin()) history.first_pass_begin = trace.end();
   if (!in_backward && history.first_pass_end <= history.first_pass_begin)
     history.first_pass_end = trace.end();

@@ -3,8 +3,10 @@
 Each script is compared with one on the CPU that leaves its bad step out.
 """
 
+import contextlib
 import dataclasses
 import random
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_matches, on_strict, run_script
 from torch import nn, optim
+from torch.func import functional_call, grad, jacfwd
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*this line has compiled")
@@ -83,8 +86,8 @@ class Script:
     regresses: bool = False
     prepares_on_a_thread: bool = False
     in_a_function: bool = False
-    #: Its gradients come from torch.func, so autograd never sees a parameter.
-    functional: bool = False
+    #: The transform that gives its gradients, if autograd is to see no parameter.
+    functional: Callable | None = None
     #: It differentiates through an inner step, and only that sees the bad label.
     adapts: bool = False
     scales: bool = False
@@ -135,7 +138,7 @@ class Run:
         return x * 2 if step % 2 else x  # so that a batch's ops are not the last one's
 
     def loss(self, x, labels, weights=None):
-        y = torch.func.functional_call(self.body, weights, x) if weights else self.body(x)
+        y = functional_call(self.body, weights, x) if weights else self.body(x)
         y = y + 0.1 * (y @ y.T).softmax(-1) @ y
         regresses = self.script.regresses and self.script.fault != "label"
         return (y - 1).square().mean() if regresses else F.cross_entropy(y, labels)
@@ -146,21 +149,21 @@ class Run:
         good_labels = labels.clamp(max=3)
 
         def adapted(x, labels, weights):
-            inner = torch.func.grad(self.loss, argnums=2)(x, labels, weights)
+            inner = grad(self.loss, argnums=2)(x, labels, weights)
             return self.loss(x, good_labels, {k: weights[k] - 0.1 * inner[k] for k in weights})
 
         objective = adapted if self.script.adapts else self.loss
-        gradients, loss = torch.func.grad_and_value(objective, argnums=2)(x, labels, weights)
+        gradients = self.script.functional(objective, argnums=2)(x, labels, weights)
         for name, parameter in self.body.named_parameters():
             parameter.grad = gradients[name]
-        return loss
 
     def step(self, step, waits=False):
         self.model.zero_grad()
         for part in range(self.script.microbatches):
             tokens, labels = self.batch(step, part)
             if self.script.functional:
-                loss = self.functional_pass(tokens, labels)
+                self.functional_pass(tokens, labels)
+                self.reach("backward", None)
                 continue
             x = self.features(tokens, step)
             self.reach("data", x)
@@ -176,7 +179,7 @@ class Run:
             nn.utils.clip_grad_norm_(self.model.parameters(), 0.1).item()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        self.reach("update", loss)
+        self.reach("update", None if self.script.functional else loss)
         if waits:
             torch.tpu.synchronize()
 
@@ -226,10 +229,12 @@ SCRIPTS = {
     "a read of what was launched before": Script(launches=("forward",), reads=("update",)),
     "a check in either pass": Script(launches=("forward", "backward")),
     "a forward pass in a Function": Script(launches=("forward",), in_a_function=True),
-    "torch.func": Script(functional=True, bad_step=3),
-    "torch.func by hand": Script("by hand", functional=True),
-    "torch.func twice over": Script("by hand", functional=True, adapts=True),
-    "torch.func's second step": Script(functional=True, bad_step=1, fault="token"),
+    "torch.func": Script(functional=grad, bad_step=3),
+    "forward mode": Script(functional=jacfwd),
+    "torch.func by hand": Script("by hand", functional=grad),
+    "and later": Script("by hand", bad_step=0, functional=grad, launches=("backward",)),
+    "torch.func twice over": Script("by hand", functional=grad, adapts=True),
+    "torch.func's second step": Script(functional=grad, bad_step=1, fault="token"),
 }
 BAD_DATA = {
     "launched before": Script(fault="row", launches=("data",), regresses=True),
@@ -288,7 +293,8 @@ def test_a_scaler_with_two_fused_optimizers():
             scaler.update()
 
         for label in labels:
-            pytest.raises(IndexError, step, label) if label == 7 else step(label)
+            with pytest.raises(IndexError) if label == 7 else contextlib.nullcontext():
+                step(label)
         return [list(layer.parameters()) for layer in layers]
 
     assert_matches(train(DEVICE, [0, 1, 7, 2, 0]), train("cpu", [0, 1, 2, 0]))

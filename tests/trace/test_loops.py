@@ -71,7 +71,9 @@ def test_training_with_torch_func_settles(style):
             else:
                 weights[name] = weight - 0.1 * gradients[name]
 
-    assert_settles(step)
+    # Autograd orders a second derivative's ops by two threads' counters, until those have crossed.
+    with torch.autograd.set_multithreading_enabled(style != "second order"):
+        assert_settles(step)
 
 
 class Product(torch.autograd.Function):

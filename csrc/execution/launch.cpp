@@ -69,10 +69,7 @@ std::shared_ptr<Program> run(Lock& lock, Trace& trace, bool in_order,
     const std::vector<Provenance> inherited = inherited_checks(trace, segment);
     if (!inherited.empty() && in_order && launch_earlier_steps(lock, trace, segment.nodes))
       continue;
-    for (const Provenance& source : inherited) {
-      device.queue.share(source, trace.thread());
-      trace.unverified_until = std::max(trace.unverified_until, source.until);
-    }
+    for (const Provenance& source : inherited) answer_for(source, trace, device);
     if (trace.unverified_until != 0 && (steps > 0 || may_update(segment, trace))) {
       verify_earlier_launches(lock, trace, device);
     } else if (const std::vector<ArrayRef> state = initial_state(segment); !state.empty()) {

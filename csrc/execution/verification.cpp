@@ -26,6 +26,17 @@ std::vector<Provenance> inherited_checks(const Trace& trace, const Segment& segm
   return sources;
 }
 
+void answer_for(const Provenance& source, Trace& trace, Device& device) {
+  device.queue.share(source, trace.thread());
+  trace.unverified_until = std::max(trace.unverified_until, source.until);
+  if (trace.kind() != Trace::Kind::Backward) return;
+  // The update is its thread's, which does not know a forward pass under torch.func for one.
+  for (const std::shared_ptr<Trace>& other : Trace::active_on(trace.device())) {
+    if (other->thread() == source.thread && source.until > other->verified_until)
+      other->unverified_until = std::max(other->unverified_until, source.until);
+  }
+}
+
 // Where each op is launched alone, an update's first write may be to the optimizer's state.
 bool may_update(const Segment& segment, const Trace& trace) {
   const bool is_lone_op = eager_mode() != EagerMode::DeferAndFuse && segment.backward_end == 0;

@@ -15,6 +15,9 @@ bool leaves_its_update(const Segment& segment, const Trace& trace);
 /// prepared its batch.
 std::vector<Provenance> inherited_checks(const Trace& trace, const Segment& segment);
 
+/// Has the step in `trace` hear of that source's errors, and wait for them before its update.
+void answer_for(const Provenance& source, Trace& trace, Device& device);
+
 bool may_update(const Segment& segment, const Trace& trace);
 
 /// Waits for the launches below Trace::unverified_until, without the lock, and throws their error.

@@ -193,7 +193,9 @@ void keep_losses(Trace& trace) {
 void observe_passes(Trace& trace, bool in_backward) {
   Trace::LoopHistory& history = trace.history;
   if (std::exchange(history.in_pass, in_backward) == in_backward) return;
-  if (in_backward && !history.in_forward) history.is_functional = true;
+  // A pass with a trace of its own knows nothing of its forward pass.
+  if (in_backward && !history.in_forward && trace.kind() == Trace::Kind::Thread)
+    history.is_functional = true;
   if (in_backward && history.backward_end <= trace.begin()) history.first_pass_begin = trace.end();
   if (!in_backward && history.first_pass_end <= history.first_pass_begin)
     history.first_pass_end = trace.end();

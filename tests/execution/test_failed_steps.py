@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_matches, on_strict, run_script
 from torch import nn, optim
-from torch.func import functional_call, grad, jacfwd
+from torch.func import functional_call, grad, jacfwd, jacrev
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*this line has compiled")
@@ -233,10 +233,14 @@ SCRIPTS = {
     "forward mode": Script(functional=jacfwd),
     "torch.func by hand": Script("by hand", functional=grad),
     "and later": Script("by hand", bad_step=0, functional=grad, launches=("backward",)),
+    "torch.func op by op": Script(functional=grad, mode=torch.tpu.EagerMode.DEFER_NEVER),
     "torch.func twice over": Script("by hand", functional=grad, adapts=True),
     "torch.func's second step": Script(functional=grad, bad_step=1, fault="token"),
 }
 BAD_DATA = {
+    "accumulated op by op": Script(
+        fault="row", microbatches=2, regresses=True, mode=torch.tpu.EagerMode.DEFER_NEVER
+    ),
     "launched before": Script(fault="row", launches=("data",), regresses=True),
     "from a thread": Script(fault="row", prepares_on_a_thread=True, regresses=True),
     "launched with the last step": Script(fault="row", bad_step=3, prepares_on_a_thread=True),
@@ -273,6 +277,13 @@ def random_script(seed):
 )
 def test_random_scripts(seed):
     check(random_script(seed))
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=pytest.mark.full) for n in range(100)])
+def test_random_scripts_with_torch_func(seed):
+    draw, script = random.Random(-seed), random_script(seed)
+    script.functional, script.adapts = draw.choice([grad, jacrev]), draw.random() < 0.4
+    check(dataclasses.replace(script, reads=(), scales=False, clips=False))
 
 
 def test_a_scaler_with_two_fused_optimizers():

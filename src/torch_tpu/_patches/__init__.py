@@ -10,11 +10,13 @@ import torch
 
 from torch_tpu._patches import (
     accelerate,
+    adafactor,
     data_parallel,
     defaults,
     distributed,
     fake_guard,
     grad_scaler,
+    lbfgs,
     lightning,
     offload,
     profiler,
@@ -69,6 +71,19 @@ TORCH = [
             for name in ("unscale_", "step")
         },
         needs=("torch.autograd:_get_sequence_nr",),
+    ),
+    Patch(
+        "Adafactor in the step's program",
+        "It reads two norms of each parameter to the host, and each read ends a program.",
+        {
+            f"torch.optim._adafactor:_{form}_tensor_adafactor": adafactor.update_without_reads
+            for form in ("single", "multi")
+        },
+    ),
+    Patch(
+        "L-BFGS with a few reads for each iteration",
+        "It reads two numbers to the host for each vector of its history.",
+        {"torch.optim:LBFGS.step": lbfgs.keep_factors_on_the_device},
     ),
     Patch(
         "init_process_group without a backend's name",

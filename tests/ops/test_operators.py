@@ -49,7 +49,7 @@ def test_no_kernel_takes_a_gradient_away():
         f"aten::{cell}.{form}"
         for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")
         for form in ("input", "data")
-    } | {"aten::scaled_dot_product_attention"}
+    } | {"aten::scaled_dot_product_attention", "aten::_pad_packed_sequence", "aten::pad_sequence"}
     assert replaced == {"aten::_has_compatible_shallow_copy_type", *layers}
     assert all(has(name, "AutogradPrivateUse1") for name in layers)
 

@@ -115,6 +115,7 @@ void register_kernels() {
   register_fsdp_kernels();
   register_histogram_kernels(aten);
   register_optimizer_kernels(aten, own);
+  register_packed_sequences(aten, autograd);
   register_refusals(aten);
   register_segment_kernels(aten);
   register_solver_kernels(aten, own);

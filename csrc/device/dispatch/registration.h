@@ -30,6 +30,7 @@ void register_fsdp_kernels();
 void register_histogram_kernels(torch::Library& aten);
 void register_recurrent_layers(torch::Library& aten, torch::Library& autograd, torch::Library& own);
 void register_optimizer_kernels(torch::Library& aten, torch::Library& own);
+void register_packed_sequences(torch::Library& aten, torch::Library& autograd);
 void register_refusals(torch::Library& aten);
 void register_segment_kernels(torch::Library& aten);
 void register_solver_kernels(torch::Library& aten, torch::Library& own);

@@ -35,6 +35,7 @@ def _trainer(depth: int) -> Callable[[], float]:
         return (perf_counter() - begin) / LAYERS_A_ROUND
 
     train()
+    torch_tpu.tpu.wait_for_compiles()
     return train
 
 

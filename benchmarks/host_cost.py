@@ -23,11 +23,14 @@ def _cost(model: Callable[..., torch.Tensor], tokens: torch.Tensor) -> tuple[flo
 
 def main() -> None:
     os.environ.update(environment.VARIABLES)
-    import torch_tpu  # noqa: F401 (registers the device)
+    import torch_tpu
 
     eager, tokens = models.GPT(12).eval().to("tpu"), torch.randint(1024, (1, 32)).to("tpu")
     ways = eager, torch.compile(eager)
-    rounds = [[_cost(model, tokens) for model in ways] for _ in range(5 + ROUNDS)][5:]
+    for model in ways * 5:
+        _cost(model, tokens)
+    torch_tpu.tpu.wait_for_compiles()
+    rounds = [[_cost(model, tokens) for model in ways] for _ in range(ROUNDS)]
     for index, title in enumerate(["host", "until the result"]):
         plain, compiled = (median(each[way][index] for each in rounds) for way in (0, 1))
         print(

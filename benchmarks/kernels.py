@@ -142,15 +142,16 @@ def layers() -> None:
 
 
 def _seconds(steps: dict[str, Step], rounds: int) -> dict[str, float]:
-    """Medians of rounds in which they take turns, after one that compiles."""
+    """Medians of rounds in which they take turns, after two that compile."""
     found = defaultdict(list)
-    for _ in range(rounds + 1):
+    for _ in range(rounds + 2):
         for name, step in steps.items():
             start = time.perf_counter()
             result = step()  # noqa: F841 (alive, so that it is computed)
             torch_tpu.tpu.synchronize()
             found[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each[1:]) for name, each in found.items()}
+        torch_tpu.tpu.wait_for_compiles()
+    return {name: statistics.median(each[2:]) for name, each in found.items()}
 
 
 def _attention_steps(heads: int, dtype: torch.dtype, trains: bool) -> dict[str, Step]:

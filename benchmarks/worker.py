@@ -45,6 +45,7 @@ class Worker:
             outputs.append(self.runner.step(0))
             self.runner.wait(outputs)
             ends.append(perf_counter() - begin)
+        self.runner.wait_for_compiles()
         return ends, np.stack([self.runner.to_numpy(output) for output in outputs])
 
     def round(self) -> float:

@@ -6,6 +6,8 @@ import pytest
 os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
 os.environ["TORCH_TPU_FALLBACK"] = "error"
 os.environ["TORCH_TPU_CACHE_DIR"] = ""
+# Counts and bits must not depend on when a compile in the background ends.
+os.environ.setdefault("TORCH_TPU_QUICK_COMPILES", "0")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 

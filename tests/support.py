@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_map_only
 
-from torch_tpu import _estimate
+from torch_tpu import _C, _estimate
 from torch_tpu._runtime import plugins
 
 ROOT = Path(__file__).parent.parent
@@ -25,6 +26,28 @@ def has_libtpu():
 
 def count(name):
     return torch.tpu.stats()[name]
+
+
+@contextlib.contextmanager
+def in_parts():
+    """Every program that can be is launched in parts."""
+    _C.forget_programs()
+    _C.set_parting(_C.Choice.always)
+    try:
+        yield
+    finally:
+        _C.set_parting(_C.Choice.as_needed)
+        _C.forget_programs()
+
+
+@contextlib.contextmanager
+def evaluating_on_host():
+    """Every read that the host can evaluate is taken for bookkeeping."""
+    _C.set_host_evaluation(_C.Choice.always)
+    try:
+        yield
+    finally:
+        _C.set_host_evaluation(_C.Choice.as_needed)
 
 
 def to_host(values):

@@ -40,6 +40,9 @@ class Runner(ABC):
     def to_numpy(self, output: Any) -> np.ndarray:
         """A step's output, as float32."""
 
+    def wait_for_compiles(self) -> None:  # noqa: B027 (most compile nothing in the background)
+        """Returns once later steps will run on their final code."""
+
     def stablehlo(self) -> str:
         """The program of one step, with its donated arguments marked. XLA peers only."""
         raise NotImplementedError

@@ -13,5 +13,8 @@ class Tpu(Eager):
     def wait(self, outputs: list[Tensor]) -> None:
         torch.tpu.synchronize()  # type: ignore[attr-defined]
 
+    def wait_for_compiles(self) -> None:
+        torch.tpu.wait_for_compiles()  # type: ignore[attr-defined]
+
 
 RUNNER = Tpu

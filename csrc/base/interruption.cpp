@@ -39,13 +39,17 @@ bool interruptible() {
   return main_thread && holds == 0 && checker != nullptr;
 }
 
+void exit_without_detached_work() {
+  if (detached > 0) on_exit(&skip_destructors, nullptr);
+}
+
 void check_for_interruption() {
   if (!interruptible()) return;
   try {
     checker();
   } catch (...) {
     // Handlers run in reverse order, so this one is added as late as it can be.
-    if (detached > 0) on_exit(&skip_destructors, nullptr);
+    exit_without_detached_work();
     throw;
   }
 }

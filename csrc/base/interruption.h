@@ -58,6 +58,9 @@ struct Patience {
 /// Runs `work` on a thread of its own, which the process does not wait for at exit.
 void detach(std::function<void()> work);
 
+/// If such a thread is still running at exit, the static destructors so far will not.
+void exit_without_detached_work();
+
 /// For a call that cannot be stopped, such as a compile. It must own all that it uses.
 template <typename Work>
 auto in_background(Work work) {

@@ -30,8 +30,60 @@ inline constexpr size_t kLossLookBack = 8;
 /// Each step that has left values pending pins one copy of the weights.
 inline constexpr size_t kMostPinnedSteps = 4;
 
+// Tiers.
+
+/// A program of fewer ops gets its final code at once, which takes hardly longer.
+inline constexpr size_t kFewestTieredOps = 16;
+/// A size that has grown by the same step this often is taken to go on, and its next bucket is
+/// compiled in the background once this share of its bound is left.
+inline constexpr int kSteadyGrowth = 4;
+inline constexpr double kForesight = 1.0 / 3;
+
+// Programs that are launched in parts.
+
+/// Programs are of one loop if they share this much of their kinds of op.
+inline constexpr double kResemblance = 0.6;
+/// A loop does not settle if so many of its last so many new programs have run only once. A first
+/// step, a last one and one that logs are fewer.
+inline constexpr int kMostOneOffs = 5;
+inline constexpr size_t kFollowedSteps = 8, kFollowedLoops = 16;
+/// With fewer nodes and inputs, a program is as quick to compile as a part.
+inline constexpr size_t kFewestPartedValues = 12;
+/// A program is whole again after so many launches in a row...
+inline constexpr int kSettlingStreak = 4;
+/// ...or after the first number if they are a third of all that went in parts, or after the second.
+inline constexpr int64_t kSettlingLaunches = 8, kManyLaunches = 128;
+/// A program of so many nodes is too long if it is a loop of so many trips. No model has as many
+/// layers.
+inline constexpr size_t kLongProgram = 4096, kFewestTrips = 128;
+/// XLA's compile grows faster than the number of a program's results.
+inline constexpr size_t kManyResults = 1024;
+/// A run of ops is worth a part if it comes this often in kFollowedSteps programs, or in a long
+/// one.
+inline constexpr size_t kFewestRepeats = 8;
+/// A longer part would save few launches, and take long to compile.
+inline constexpr size_t kMostPartNodes = 128;
+/// Repeats are looked for after a program that has brought so many new ops, and so many are taken.
+inline constexpr size_t kNewOpsWorthLearning = 4, kRepeatsLearnedAtOnce = 32;
+/// The operands of each node that stands for part of a `cat`.
+inline constexpr size_t kCatWidth = 16;
+/// The parts in flight hold at most one in so many of the device's bytes.
+inline constexpr int64_t kPartsInFlightShare = 32;
+
+// Bookkeeping, which the host evaluates.
+
+/// It is so many reads after a program of kFewestNodes, or the upload of a matrix of
+/// kLargeTransferBytes. A script with no model runs its small programs on the device.
+inline constexpr int64_t kMostBookkeepingReads = 256;
+/// The elements of one tensor, as in a batch's mask, and all that are computed. With more the host
+/// would take longer than a launch and a wait.
+inline constexpr int64_t kMostEvaluatedElements = 1 << 14, kMostEvaluatedWork = 1 << 17;
+
 // Launches and transfers.
 
+/// A read also fetches so many of its launch's other outputs that are this small.
+inline constexpr size_t kMostFetchedArrays = 32;
+inline constexpr int64_t kMostFetchedBytes = 64;
 /// The host's lead over the device. Work in flight holds its memory.
 inline constexpr uint64_t kMostInFlight = 4;
 /// An upload of this size counts as work in flight too.
@@ -144,6 +196,11 @@ inline constexpr size_t kMostPlaceholders = 4096;
 inline constexpr size_t kLoadedPrograms = 512;
 /// These share their code, and so are small.
 inline constexpr size_t kPaddedPrograms = 8192;
+/// The schedules of programs that are launched in parts, and the scalars that parts have been
+/// given.
+inline constexpr size_t kSchedules = 128, kUploadedWords = 1024;
+/// Those that the host evaluates, at tens of kilobytes each.
+inline constexpr size_t kHostPrograms = 256;
 /// Programs of the same nodes that return different values.
 inline constexpr size_t kProgramVariants = 8;
 /// Kinds of program whose sizes are followed. They hold no code.

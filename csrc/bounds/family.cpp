@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/policy.h"
+
 namespace torch_tpu::bounds {
 
 std::optional<Family::Place> Family::place(const Outline& outline,
@@ -57,6 +59,36 @@ std::optional<Family::Place> Family::place(const Outline& outline,
   total_work_ += best->bucket->plan->work(best->lengths);
   ++placed_;
   return best;
+}
+
+std::shared_ptr<const Bucket> Family::next_bucket(const Place& place) {
+  const auto& [plan, bounds] = *place.bucket;
+  Growth now{place.bucket.get(), place.lengths, Dims(place.lengths.size())};
+  if (growth_.bucket == now.bucket) {
+    for (Quantity each : plan->bounded())
+      now.steps[each] = now.lengths[each] - growth_.lengths[each];
+    now.streak = now.steps == growth_.steps ? growth_.streak + 1 : 1;
+  }
+  growth_ = now;
+  if (now.streak < policy::kSteadyGrowth || std::ranges::min(now.steps) < 0) return nullptr;
+
+  std::optional<int64_t> steps_left;
+  for (Quantity each : plan->bounded()) {
+    const int64_t room = bounds[each] - now.lengths[each];
+    if (now.steps[each] > 0 &&
+        static_cast<double>(room) <= policy::kForesight * static_cast<double>(bounds[each]))
+      steps_left = std::min(steps_left.value_or(room), room / now.steps[each]);
+  }
+  if (!steps_left || !outgrown_.insert(now.bucket).second) return nullptr;
+  for (Quantity each : plan->bounded()) now.lengths[each] += (*steps_left + 1) * now.steps[each];
+  const auto serves = [&](const std::shared_ptr<const Bucket>& other) {
+    return other->plan == plan && std::ranges::all_of(plan->bounded(), [&](Quantity each) {
+             return now.lengths[each] <= other->bounds[each];
+           });
+  };
+  if (std::ranges::any_of(buckets_, serves)) return nullptr;
+  return std::make_shared<const Bucket>(
+      Bucket{plan, choose_bounds(*plan, now.lengths, {}, plan->work(now.lengths), false)});
 }
 
 void Family::add(std::shared_ptr<const Bucket> bucket) {

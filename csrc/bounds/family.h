@@ -33,7 +33,20 @@ class Family {
   /// Offers a new bucket, which has been compiled, to later programs.
   void add(std::shared_ptr<const Bucket> bucket);
 
+  /// It is told of each place in turn. When sizes that grow steadily come near their bounds, it
+  /// gives, once, the bucket that they will need next.
+  std::shared_ptr<const Bucket> next_bucket(const Place& place);
+  void add_foreseen(std::shared_ptr<const Bucket> bucket) { buckets_.push_back(std::move(bucket)); }
+
  private:
+  struct Growth {
+    const Bucket* bucket = nullptr;
+    Dims lengths, steps;  // of the bounded quantities
+    int streak = 0;
+  };
+
+  Growth growth_;
+  std::unordered_set<const Bucket*> outgrown_;
   Variation variation_;
   std::unordered_set<Digest, Digest::Hash> exact_sizes_;
   std::vector<std::shared_ptr<const Bucket>> buckets_;

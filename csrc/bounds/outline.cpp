@@ -36,7 +36,12 @@ void Outline::take(const hlo::Region& region) {
     if (!needs(*instruction)) continue;
     structure_.add(instruction->op);
     use(instruction->operands);
-    if (instruction->amounts.empty()) structure_.add(instruction->attributes);
+    if (!instruction->entries.empty()) {
+      numbers_.push_back(static_cast<int64_t>(Digest().add(instruction->entries).high));
+      sizes_.add(numbers_.back());
+    } else if (instruction->amounts.empty()) {
+      structure_.add(instruction->attributes);
+    }
     for (const Dims& list : instruction->lists) structure_.add(list);
     for (const hlo::Region& inner : instruction->regions) take(inner);
     numbers_.insert(numbers_.end(), instruction->amounts.begin(), instruction->amounts.end());

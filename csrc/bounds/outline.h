@@ -26,11 +26,14 @@ class Outline {
   const Digest& structure() const { return structure_; }
   /// Stands for every size.
   const Digest& sizes() const { return sizes_; }
-  /// Each size of each value, and each amount of each instruction.
+  /// Each size of each value, each amount of each instruction, and a hash of each table.
   const Dims& numbers() const { return numbers_; }
   size_t place_of_size(Value value, int64_t axis) const { return places_[value.id()] + axis; }
   size_t place_of_amount(const Instruction& instruction, size_t i) const {
     return places_[instruction.results[0].id()] - instruction.amounts.size() + i;
+  }
+  size_t place_of_table(const Instruction& table) const {
+    return places_[table.results[0].id()] - 1;
   }
 
  private:

@@ -193,6 +193,17 @@ bool Plan::grows(Quantity quantity) const {
       growth_, [&](const auto& step) { return step.first == quantity || step.second == quantity; });
 }
 
+std::vector<const Instruction*> Plan::tables(const Outline& outline) const {
+  std::vector<const Instruction*> found;
+  outline.for_each([&](const Instruction& each) {
+    if (!each.entries.empty() &&
+        (variation_.varies(variation_.at(outline.place_of_table(each))) ||
+         variation_.varies(variation_.at(outline.place_of_size(each.results[0], 0)))))
+      found.push_back(&each);
+  });
+  return found;
+}
+
 std::optional<Dims> Plan::lengths(const Dims& numbers) const {
   std::optional<Dims> values = variation_.read(numbers);
   const auto multiplies = [&](const auto& entry) {

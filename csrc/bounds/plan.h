@@ -51,6 +51,9 @@ class Plan {
   const std::map<Quantity, Quantity>& growth() const { return growth_; }
   bool grows(Quantity quantity) const;
 
+  /// Those whose entries vary. The program takes them after its lengths, each up to its bound.
+  std::vector<const Instruction*> tables(const Outline& outline) const;
+
   /// Each quantity's value, if `numbers` follow the pattern of the samples.
   std::optional<Dims> lengths(const Dims& numbers) const;
   /// The arithmetic operations, and at least each array's elements, at these lengths or bounds.

@@ -136,15 +136,33 @@ Values Rewriter::reduce_window(const Instruction& instruction) {
   return results;
 }
 
+// Only max pooling has one. It keeps the first of equals, and a window's padding comes last.
 Values Rewriter::select_and_scatter(const Instruction& instruction) {
-  const std::vector<Dims>& window = instruction.lists;
-  for (int64_t axis = 0; axis < instruction.operands[0].rank(); ++axis) {
-    require(is_fixed(layout(instruction.operands[0], axis)) ||
-                Dims{window[0][axis], window[1][axis], window[2][axis], window[3][axis]} ==
-                    Dims{1, 1, 0, 0},
-            "windows take no bounds");
+  const std::vector<Dims>& lists = instruction.lists;
+  const Value input = instruction.operands[0];
+  const Value source = instruction.operands[1];
+  hlo::Window window =
+      hlo::Window{.sizes = lists[0], .strides = lists[1], .low = lists[2], .high = lists[3]}
+          .completed(input.rank());
+  Dims windowed;
+  for (int64_t axis = 0; axis < input.rank(); ++axis) {
+    if (Dims{lists[0][axis], lists[1][axis], lists[2][axis], lists[3][axis]} == Dims{1, 1, 0, 0} &&
+        layout(input, axis) == layout(source, axis))
+      continue;
+    windowed.push_back(axis);
+    window.high[axis] = std::max<int64_t>(
+        high_for(window, axis, axes_.bound(layout(input, axis)), axes_.bound(layout(source, axis))),
+        0);
   }
-  return copy(instruction, operands(instruction));
+  const Value x = compacted(input, windowed, -ops::kInfinity);
+  Value shares = compacted(source, windowed, 0);
+  for (int64_t axis : windowed)
+    shares = pad_in_dim(shares, 0, axis, 0, window.count(x.dims())[axis] - shares.size(axis));
+  const auto keeps_first = [&](Value a, Value b) {
+    return inline_region(instruction.regions[0], {a, b})[0];
+  };
+  return {spread(hlo::select_and_scatter(x, shares, window, keeps_first), windowed,
+                 instruction.results[0])};
 }
 
 // One more key puts the padding last.
@@ -168,16 +186,20 @@ Values Rewriter::sort(const Instruction& instruction) {
 // Of equal elements the first is taken, so the padding may equal the least of them.
 Values Rewriter::top_k(const Instruction& instruction) {
   const Value exact = instruction.operands[0];
-  const int64_t k = fixed_amount(instruction, 0);
+  const Value result = instruction.results[0];
   const Dims last{exact.rank() - 1};
-  if (is_fixed(layout(exact, last[0]))) return hlo::top_k(values_[exact.id()], k);
-  require(exact.dtype() == DType::F32, "top_k takes bounds only in float32");
-  // It orders by bits, in which a NaN with a sign is below -inf.
-  const Value x = compacted(exact, last, -ops::kInfinity);
-  const Value below = ops::any(is_nan(x) & ops::sign_bit(x), last);
-  const Value least = bitcast_convert(hlo::constant(x.builder(), DType::I32, -1), DType::F32);
-  return hlo::top_k(
-      compacted(exact, last, select(ops::unreduce(below, x, last), least, -ops::kInfinity)), k);
+  Value x = values_[exact.id()];
+  if (!is_fixed(layout(exact, last[0]))) {
+    require(exact.dtype() == DType::F32, "top_k takes bounds only in float32");
+    // It orders by bits, in which a NaN with a sign is below -inf.
+    x = compacted(exact, last, -ops::kInfinity);
+    const Value below = ops::any(is_nan(x) & ops::sign_bit(x), last);
+    const Value least = bitcast_convert(hlo::constant(x.builder(), DType::I32, -1), DType::F32);
+    x = compacted(exact, last, select(ops::unreduce(below, x, last), least, -ops::kInfinity));
+  }
+  Values best = hlo::top_k(x, std::min(axes_.bound(layout(result, last[0])), x.size(last[0])));
+  for (Value& each : best) each = spread(each, last, result);
+  return best;
 }
 
 Values Rewriter::kernel(const Instruction& instruction) {

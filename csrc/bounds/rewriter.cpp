@@ -28,6 +28,9 @@ bool Rewriter::varies(Value exact) const {
 
 bool Rewriter::varies(const Instruction& instruction) const {
   const Variation& variation = plan_.variation();
+  if (!instruction.entries.empty() &&
+      variation.varies(variation.at(outline_.place_of_table(instruction))))
+    return true;
   for (size_t i = 0; i < instruction.amounts.size(); ++i) {
     if (variation.varies(variation.at(outline_.place_of_amount(instruction, i)))) return true;
   }
@@ -151,6 +154,7 @@ Values Rewriter::copy(const Instruction& instruction, Values operands) {
                    .attributes = instruction.attributes,
                    .axes = instruction.axes,
                    .lists = instruction.lists,
+                   .entries = instruction.entries,
                    .elementwise = instruction.elementwise};
   for (const hlo::Region& region : instruction.regions) {
     same.regions.push_back(builder.region(types(region.arguments), [&](const Values& arguments) {
@@ -163,12 +167,25 @@ Values Rewriter::copy(const Instruction& instruction, Values operands) {
 
 // A constant that follows from sizes, such as the count of a mean, becomes a scalar.
 Values Rewriter::constant(const Instruction& instruction) {
+  if (!instruction.entries.empty()) return table(instruction);
   require(!in_reducer_ && instruction.amounts.size() == 1, "a constant takes no bounds here");
   const DType dtype = instruction.results[0].dtype();
   const auto quantity =
       static_cast<uint32_t>(plan_.variation().at(outline_.place_of_amount(instruction, 0)));
   const DType bits = is_float(dtype) ? hlo::unsigned_of_size(byte_size(dtype)) : dtype;
   return {bitcast_convert(translation_.scalar({quantity, bits}), dtype)};
+}
+
+Values Rewriter::table(const Instruction& instruction) {
+  const Value exact = instruction.results[0];
+  require(!in_reducer_ && byte_size(exact.dtype()) == 4, "a table takes no bounds here");
+  size_t first = plan_.variation().quantities();
+  for (const Instruction* other : plan_.tables(outline_)) {
+    if (other == &instruction) break;
+    first += padded_type(other->results[0]).numel();
+  }
+  const Value words = translation_.words(first, padded_type(exact).numel());
+  return {axes_.spread(bitcast_convert(words, exact.dtype()), 0, layout(exact, 0))};
 }
 
 Values Rewriter::iota(const Instruction& instruction) {

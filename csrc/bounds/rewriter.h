@@ -43,6 +43,7 @@ class Rewriter {
   Values rewrite(const Instruction& instruction);
   Values copy(const Instruction& instruction, Values operands);
   Values constant(const Instruction& instruction);
+  Values table(const Instruction& instruction);
   Values iota(const Instruction& instruction);
   Values over_batches(const Instruction& instruction);
 

@@ -7,7 +7,7 @@ using ops::Proposal;
 using Fact = ops::Facts::value_type;
 
 struct Header {
-  int64_t code, ops, core, tentative, launch_id, abandoned, facts;
+  int64_t code, ops, core, tentative, launch_id, abandoned, facts, lacks_quick, lacks_final;
 };
 
 // Nothing is sent for no bytes.
@@ -31,8 +31,15 @@ void exchange(c10d::Backend& gloo, int tag, int distance, std::span<std::byte> s
 Proposal merge_all(c10d::Backend& gloo, int tag, Proposal own, int64_t abandoned) {
   for (int distance = 1; distance < gloo.getSize(); distance *= 2) {
     std::vector<Fact> sent(own.facts.begin(), own.facts.end());
-    Header ours{own.code,      own.ops,   own.core,        own.tentative ? 1 : 0,
-                own.launch_id, abandoned, std::ssize(sent)};
+    Header ours{own.code,
+                own.ops,
+                own.core,
+                own.tentative ? 1 : 0,
+                own.launch_id,
+                abandoned,
+                std::ssize(sent),
+                own.missing.quick ? 1 : 0,
+                own.missing.final ? 1 : 0};
     Header theirs{};
     exchange(gloo, tag, distance, std::as_writable_bytes(std::span(&ours, 1)),
              std::as_writable_bytes(std::span(&theirs, 1)));
@@ -44,6 +51,8 @@ Proposal merge_all(c10d::Backend& gloo, int tag, Proposal own, int64_t abandoned
     if (theirs.ops != own.ops || own.core == Proposal::kDiffers) own.ops = Proposal::kDiffers;
     if (theirs.code != own.code || own.ops == Proposal::kDiffers) own.code = Proposal::kDiffers;
     own.tentative |= theirs.tentative != 0;
+    own.missing.quick |= theirs.lacks_quick != 0;
+    own.missing.final |= theirs.lacks_final != 0;
     own.launch_id = std::max(own.launch_id, static_cast<int>(theirs.launch_id));
     own.facts.insert(received.begin(), received.end());
   }

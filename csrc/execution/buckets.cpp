@@ -4,6 +4,7 @@
 
 #include "bounds/rewriter.h"
 #include "graph/pipeline.h"
+#include "ops/kernels.h"
 #include "runtime/runtime.h"
 
 namespace torch_tpu::execution {
@@ -71,6 +72,12 @@ Fit fit_of(const Outline& outline, const bounds::Family::Place& place,
   for (size_t i = 0; i < outputs; ++i) fit.outputs.push_back(padding(lowered.results[i]));
   std::vector<ops::Number> lengths;
   for (int64_t length : place.lengths) lengths.push_back(ops::Number::of(length));
+  for (const hlo::Instruction* table : plan->tables(outline)) {
+    const size_t end =
+        lengths.size() + size_of(plan->layout(outline, table->results[0], 0), bounds);
+    for (int64_t bits : table->entries) lengths.push_back(ops::Number::of(bits));
+    lengths.resize(end);
+  }
   fit.lengths = packing.pack(lengths);
   fit.useful_work = static_cast<int64_t>(plan->work(place.lengths));
   fit.padding_work = static_cast<int64_t>(plan->work(bounds)) - fit.useful_work;
@@ -108,10 +115,58 @@ std::pair<std::shared_ptr<Buckets::Family>, Buckets::Operations> Buckets::enter(
   return {family, std::move(before)};
 }
 
+Buckets::Shared Buckets::rewrite(const graph::Graph& graph, const graph::Lowered& lowered,
+                                 const Outline& outline, const bounds::Bucket& bucket,
+                                 Purpose purpose, hlo::Values& refused) {
+  ops::Translation translation(lowered.translation.target());
+  bounds::Rewriter rewriter(outline, *bucket.plan, bucket.bounds, translation);
+  const auto types = [&](const hlo::Values& values) {
+    std::vector<hlo::Type> buffers;
+    for (hlo::Value value : values) buffers.push_back(rewriter.buffer_type(value));
+    return buffers;
+  };
+  const std::vector<hlo::Type> arguments = types(outline.function().arguments);
+  std::vector<std::string> donated = graph::donations(graph, arguments, types(lowered.results));
+  donated.resize(arguments.size());
+  hlo::Values parameters;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    parameters.push_back(translation.builder().parameter(arguments[i], donated[i]));
+  }
+  const hlo::Values results = rewriter.run(parameters);
+  refused = rewriter.refused();
+  if (!refused.empty()) return {};
+  return {std::make_shared<Code>(translation, results, donated, purpose), translation.packing()};
+}
+
+void Buckets::foresee(Family& family, const bounds::Family::Place& place, const graph::Graph& graph,
+                      const graph::Lowered& lowered, const Outline& outline,
+                      const Request& request) {
+  std::unique_lock lock(family.mutex);
+  const std::shared_ptr<const bounds::Bucket> next = family.sizes.next_bucket(place);
+  lock.unlock();
+  if (!next) return;
+  Shared shared;
+  try {
+    hlo::Values refused;
+    shared = rewrite(graph, lowered, outline, *next, request.purpose, refused);
+  } catch (const ops::KernelRefused&) {
+    return;  // the program that needs the bucket falls back by itself
+  }
+  if (!shared.code) return;
+  request.foresee(*shared.code);
+  lock.lock();
+  family.sizes.add_foreseen(next);
+  family.buckets[next.get()] = std::move(shared);
+}
+
 Buckets::Verdict Buckets::place(const graph::Graph& graph, graph::Lowered& lowered,
-                                Program& program, bool sizes_are_changing) {
+                                Program& program, const Request& request) {
   const Outline outline(lowered.translation.builder(), lowered.results);
-  const auto [family, before] = enter(graph, outline.structure(), program.shapeless_hash);
+  Digest structure = outline.structure();
+  // Scalars that nothing needs still lengthen their argument, which is never padded.
+  for (const ops::ScalarUse& use : program.packing.uses()) structure.add(byte_size(use.dtype));
+  if (request.family != nullptr) structure.add(*request.family);
+  const auto [family, before] = enter(graph, structure, program.shapeless_hash);
   program.family_launches = family->launches;
   Verdict verdict{splits_around(graph, unsteady_nodes(graph, before))};
   if (!verdict.splits.empty()) return verdict;
@@ -119,45 +174,32 @@ Buckets::Verdict Buckets::place(const graph::Graph& graph, graph::Lowered& lower
   const auto trains = [](const graph::Node& node) { return node.taped || node.backward; };
   const int64_t launches = *family->launches;
   std::unique_lock lock(family->mutex);
-  const auto place =
-      family->sizes.place(outline, {.arguments = costly_paddings(graph),
-                                    .exact_sizes = exact_sizes(launches == 1 || sizes_are_changing),
-                                    .runs_seldom = std::ranges::none_of(graph.nodes, trains) &&
-                                                   launches < policy::kFrequentLaunches});
+  const auto place = family->sizes.place(
+      outline, {.arguments = costly_paddings(graph),
+                .exact_sizes = exact_sizes(launches == 1 || request.sizes_are_changing),
+                .runs_seldom = std::ranges::none_of(graph.nodes, trains) &&
+                               launches < policy::kFrequentLaunches});
   if (!place) return {};
   Shared shared = place->is_new ? Shared{} : family->buckets.at(place->bucket.get());
   lock.unlock();
 
   if (place->is_new) {
-    ops::Translation translation(Runtime::get().target());
-    bounds::Rewriter rewriter(outline, *place->bucket->plan, place->bucket->bounds, translation);
-    const auto types = [&](const hlo::Values& values) {
-      std::vector<hlo::Type> buffers;
-      for (hlo::Value value : values) buffers.push_back(rewriter.buffer_type(value));
-      return buffers;
-    };
-    const std::vector<hlo::Type> arguments = types(outline.function().arguments);
-    std::vector<std::string> donated = graph::donations(graph, arguments, types(lowered.results));
-    donated.resize(arguments.size());
-    hlo::Values parameters;
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      parameters.push_back(translation.builder().parameter(arguments[i], donated[i]));
-    }
-    const hlo::Values results = rewriter.run(parameters);
-    if (!rewriter.refused().empty()) {
+    hlo::Values refused;
+    shared = rewrite(graph, lowered, outline, *place->bucket, request.purpose, refused);
+    if (!shared.code) {
       std::set<size_t> positions;
-      for (hlo::Value value : rewriter.refused()) {
+      for (hlo::Value value : refused) {
         if (const auto position = lowered.position_of(value)) positions.insert(*position);
       }
       return {splits_around(graph, std::move(positions))};
     }
-    shared = {std::make_shared<Code>(translation, results, donated, Purpose::Run),
-              translation.packing()};
     verdict.keep = [family, bucket = place->bucket, shared] {
       const std::scoped_lock keeping(family->mutex);
       family->sizes.add(bucket);
       family->buckets[bucket.get()] = shared;
     };
+  } else if (request.foresee) {
+    foresee(*family, *place, graph, lowered, outline, request);
   }
   program.code = shared.code;
   program.fit = fit_of(outline, *place, lowered, graph.outputs.size(), shared.packing);

@@ -24,9 +24,18 @@ class Buckets {
     std::function<void()> keep;
   };
 
+  struct Request {
+    bool sizes_are_changing = false;
+    /// If it is set, it is given the code of the next bucket of a size that grows.
+    std::function<void(Code&)> foresee;
+    Purpose purpose = Purpose::Run;
+    /// If it is set, only graphs that have the same share code.
+    const Digest* family = nullptr;
+  };
+
   /// Gives `program` a bucket's code, unless it is to be exact or split.
   Verdict place(const graph::Graph& graph, graph::Lowered& lowered, Program& program,
-                bool sizes_are_changing);
+                const Request& request);
   void clear();
 
  private:
@@ -47,6 +56,14 @@ class Buckets {
     int length = 0;
     Operations last;
   };
+
+  /// It has no code if some instructions take no bounds. A result of each is then in `refused`.
+  static Shared rewrite(const graph::Graph& graph, const graph::Lowered& lowered,
+                        const bounds::Outline& outline, const bounds::Bucket& bucket,
+                        Purpose purpose, hlo::Values& refused);
+  static void foresee(Family& family, const bounds::Family::Place& place, const graph::Graph& graph,
+                      const graph::Lowered& lowered, const bounds::Outline& outline,
+                      const Request& request);
 
   /// It also gives the operations of the graph before, once a streak is long.
   std::pair<std::shared_ptr<Family>, Operations> enter(const graph::Graph& graph,

@@ -41,7 +41,7 @@ void watch(const std::weak_ptr<Trace>& watched, std::chrono::milliseconds patien
 void end_training_step(Lock& lock, Trace& trace) {
   const bool was_repeating = trace.steps.repeating();
   const int unfused = trace.steps.unfused();
-  trace.steps.end_step(in_dry_run());
+  trace.steps.end_step(in_dry_run() && !is_planning());
   if (unfused < policy::kUnfusedSteps && trace.steps.unfused() == policy::kUnfusedSteps) {
     std::cerr << str("torch_tpu: the ranks have differed in each of the last ",
                      policy::kUnfusedSteps,

@@ -4,6 +4,7 @@
 #include "base/interruption.h"
 #include "execution/executor.h"
 #include "execution/repadding.h"
+#include "execution/tiers.h"
 #include "runtime/memory_pressure.h"
 
 namespace torch_tpu::execution {
@@ -31,23 +32,19 @@ void check_memory(const Program& program, const Device& device) {
                                     " bytes, and the device has ", device.memory_bytes);
 }
 
-void compile(const Program& program, const graph::Graph& graph) {
-  const Runtime& runtime = Runtime::get();
+void compile(const Program& program, const graph::Graph& graph, const Device& device) {
   Code& code = *program.code;
-  if (runtime.client().platform_name() == "cpu" && mappings_run_short(code.source.text))
-    forget_programs();
   Event event = program.event("compile", std::ranges::any_of(graph.nodes, &graph::Node::backward));
   event.padded = program.fit.has_value();
   if (watching()) event.describe(graph);
   try {
-    code.loaded = runtime.compiler().compile(code.source);
+    load_first_tier(code, program.weight >= policy::kFewestTieredOps && !program.is_part, device);
   } catch (const Error& error) {
     const bool by_an_op = error.kind() != Error::Kind::OutOfMemory && code.source.replicas.empty();
     const std::string op = by_an_op ? culprit(graph) : "";
     throw Error(error.kind(),
                 str(op.empty() ? *program.name : op, " could not be compiled: ", error.what()));
   }
-  std::string().swap(code.source.text);
   report(std::move(event));
 }
 
@@ -67,6 +64,10 @@ class DeviceExecutor final : public Executor {
  public:
   const ops::Target& target() const override { return Runtime::get().target(); }
   Buckets* buckets() override { return &buckets_; }
+  PartCache* parts() override { return &parts_; }
+  std::function<void(Code&)> foresight() override {
+    return has_tiers(false) ? &start_final_tier : nullptr;
+  }
 
   void check_fits(const View& view, const Device& device) const override {
     require<Error::Kind::OutOfMemory>(
@@ -80,30 +81,44 @@ class DeviceExecutor final : public Executor {
       program.code = shared_among_replicas(program.code);
       shared.emplace();
     }
-    const std::scoped_lock lock(program.code->loading);
-    if (program.code->loaded) return;
-    compile(program, graph);
+    Code& code = *program.code;
+    const std::scoped_lock lock(code.loading);
+    if (code.is_loaded) return;
+    compile(program, graph, device);
     check_memory(program, device);
+    if (!code.tiers.is_quick) std::string().swap(code.source.text);
+    code.is_loaded = true;
   }
 
   bool launch(Lock& lock, const std::shared_ptr<Program>& program, const Segment& segment,
               Trace& trace, size_t steps, const Rendezvous& rendezvous) override {
-    if (await_moved_inputs(lock, *program, segment, trace.device())) return false;
+    if (!advance_tier(lock, *program, Runtime::get().device(trace.device())) ||
+        await_moved_inputs(lock, *program, segment, trace.device()))
+      return false;
     const Submitted submitted = submit(lock, *program, segment, trace, steps, rendezvous);
-    if (submitted == Submitted::No) return false;
-    if (submitted == Submitted::AfterUnloadingPrograms) programs.insert(segment.key(), program);
+    if (submitted == Submitted::NeedsOtherPlan) programs.note_failed_in_parts(segment.key());
+    if (submitted == Submitted::NeedsFinalCode) program->code->tiers.needs_final = true;
+    if (submitted == Submitted::AfterUnloadingPrograms || submitted == Submitted::NeedsFinalCode)
+      programs.insert(segment.key(), program);
+    if (submitted != Submitted::Yes && submitted != Submitted::AfterUnloadingPrograms) return false;
     if (segment.is_lone_collective()) ++stats().unfused_collectives;
     programs.count_launch(*program);
     return true;
   }
 
+  bool evaluate(const HostProgram& program, const Segment& segment, int device) override {
+    return run_on_host(program, segment, device);
+  }
+
  private:
   Buckets buckets_;
+  PartCache parts_;
 };
 
 void unload_programs() {
   device_executor()->programs = {};
   device_executor()->buckets()->clear();
+  device_executor()->parts()->clear();
 }
 [[maybe_unused]] const auto program_unloader = unloaders().emplace_back(unload_programs);
 
@@ -129,6 +144,7 @@ void forget_sizes() {
   const Lock lock = global_lock();
   device_executor()->programs.forget_sizes();
   device_executor()->buckets()->clear();
+  device_executor()->parts()->clear();
 }
 
 }  // namespace torch_tpu::execution

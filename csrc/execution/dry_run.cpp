@@ -7,7 +7,7 @@
 namespace torch_tpu::execution {
 namespace {
 
-class DryRun final : public Executor {
+class DryRun : public Executor {
  public:
   explicit DryRun(ops::Target target) : target_(std::move(target)), snapshot_(Snapshot::take()) {}
 
@@ -41,10 +41,30 @@ class DryRun final : public Executor {
       launch.other_bytes = std::max<int64_t>(launch.other_bytes - input->type->bytes(), 0);
       launch.reads.push_back(input->storage);
     }
-    const std::vector<ArrayRef> outputs = segment.hold(program->outputs);
+    for (const ArrayRef& output : pretend(segment, program->outputs))
+      launch.writes.push_back(output ? output->storage : 0);
+    launches_.push_back(std::move(launch));
+    programs.bookkeeping.note_launch(*program);
+    return true;
+  }
+
+  bool evaluate(const HostProgram& /*program*/, const Segment& segment, int /*device*/) override {
+    pretend(segment, segment.outputs);
+    return true;
+  }
+
+  std::vector<DryLaunch> take_launches() {
+    placeholders_ = 0;
+    return std::exchange(launches_, {});
+  }
+
+ protected:
+  // Gives its outputs.
+  static std::vector<ArrayRef> pretend(const Segment& segment,
+                                       const std::vector<graph::Slot>& returned) {
+    std::vector<ArrayRef> outputs = segment.hold(returned);
     Recipes recipes(segment.nodes);
     for (const ArrayRef& output : outputs) {
-      launch.writes.push_back(output ? output->storage : 0);
       if (output) output->recipe = recipes.of(*output.get());
     }
     std::move(recipes).copy_sources();
@@ -52,13 +72,7 @@ class DryRun final : public Executor {
     for (const ArrayRef& output : outputs) {
       if (output) output->resolve({}, Snapshot::phantom_error());
     }
-    launches_.push_back(std::move(launch));
-    return true;
-  }
-
-  std::vector<DryLaunch> take_launches() {
-    placeholders_ = 0;
-    return std::exchange(launches_, {});
+    return outputs;
   }
 
  private:
@@ -69,7 +83,62 @@ class DryRun final : public Executor {
   size_t placeholders_ = 0;
 };
 
+class Planning final : public DryRun {
+ public:
+  using DryRun::DryRun;
+
+  Buckets* buckets() override { return &buckets_; }
+  PartCache* parts() override { return &parts_; }
+  std::function<void(Code&)> foresight() override {
+    if (has_process_group()) return nullptr;
+    return [this](Code& code) { keep(code); };
+  }
+
+  void load(Program& program, const graph::Graph& /*graph*/, const Device& /*device*/) override {
+    keep(*program.code);
+  }
+
+  bool launch(Lock& /*lock*/, const std::shared_ptr<Program>& program, const Segment& segment,
+              Trace& /*trace*/, size_t /*steps*/, const Rendezvous& /*rendezvous*/) override {
+    const std::vector<ArrayRef> outputs = pretend(segment, program->outputs);
+    for (size_t i = 0; program->fit && i < outputs.size(); ++i) {
+      if (outputs[i]) outputs[i]->padding = program->fit->outputs[i];
+    }
+    programs.count_launch(*program);
+    return true;
+  }
+
+  std::vector<Source> take_programs() {
+    take_launches();
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(sources_, {});
+  }
+
+ private:
+  void keep(Code& code) {
+    const std::scoped_lock lock(mutex_);
+    if (!std::exchange(code.is_loaded, true)) sources_.push_back(code.source);
+  }
+
+  Buckets buckets_;
+  PartCache parts_;
+  std::mutex mutex_;
+  std::vector<Source> sources_;
+};
+
 }  // namespace
+
+void begin_planning(const ops::Target& target) {
+  const Lock lock = global_lock();
+  Executor::current() = std::make_shared<Planning>(target);
+}
+
+bool is_planning() { return dynamic_cast<Planning*>(Executor::current().get()) != nullptr; }
+
+std::vector<Source> take_planned_programs() {
+  const Lock lock = global_lock();
+  return dynamic_cast<Planning&>(*Executor::current()).take_programs();
+}
 
 void begin_dry_run(const ops::Target& target) {
   const Lock lock = global_lock();

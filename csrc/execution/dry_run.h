@@ -16,10 +16,15 @@ struct DryLaunch {
 };
 
 void begin_dry_run(const ops::Target& target);
+/// The same, with the very programs of a real run: padded ones too, and parts. It keeps each once.
+void begin_planning(const ops::Target& target);
 /// Gives storages their values back.
 void end_dry_run();
 bool in_dry_run();
+/// This one does need it.
+bool is_planning();
 /// Those since the last call.
 std::vector<DryLaunch> take_dry_launches();
+std::vector<Source> take_planned_programs();
 
 }  // namespace torch_tpu::execution

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "execution/buckets.h"
+#include "execution/part_cache.h"
 #include "execution/program.h"
 #include "execution/program_cache.h"
 #include "runtime/runtime.h"
@@ -11,9 +12,10 @@
 namespace torch_tpu::execution {
 
 /// Meets the other ranks, without the lock. It gives the launch's id, unless they do not agree.
-using Rendezvous = std::function<std::optional<int>()>;
+/// It adds the tiers that they lack to this rank's.
+using Rendezvous = std::function<std::optional<int>(ops::MissingTiers&)>;
 
-/// All but `target`, `purpose`, `buckets` and `load` need the global lock.
+/// All but `target`, `purpose`, `buckets`, `parts` and `load` need the global lock.
 class Executor {
  public:
   Executor() = default;
@@ -27,6 +29,10 @@ class Executor {
   virtual Purpose purpose() const { return Purpose::Run; }
   /// Null if its programs are never padded.
   virtual Buckets* buckets() { return nullptr; }
+  /// Null if they are never launched in parts.
+  virtual PartCache* parts() { return nullptr; }
+  /// What is done with the code of a bucket that will be needed soon, if anything.
+  virtual std::function<void(Code&)> foresight() { return nullptr; }
 
   /// Throws if the view's storage could never have a value.
   virtual void check_fits(const View& /*view*/, const Device& /*device*/) const {}
@@ -44,6 +50,10 @@ class Executor {
   virtual bool launch(Lock& lock, const std::shared_ptr<Program>& program, const Segment& segment,
                       Trace& trace, size_t steps, const Rendezvous& rendezvous) = 0;
 
+  /// The same for bookkeeping, whose inputs have their copies on the host. It keeps the lock. False
+  /// says that a check has failed, and that nothing has changed.
+  virtual bool evaluate(const HostProgram& program, const Segment& segment, int device) = 0;
+
   ProgramCache programs;
 };
 
@@ -54,7 +64,13 @@ void forget_sizes();
 /// The same, and every program that is loaded.
 void forget_programs();
 
-enum class Submitted : uint8_t { No, Yes, AfterUnloadingPrograms };
+enum class Submitted : uint8_t {
+  No,
+  Yes,
+  AfterUnloadingPrograms,
+  NeedsFinalCode,  // its quick code has run out of memory, or another rank has none
+  NeedsOtherPlan,  // in parts it has run out of memory, or a check has failed
+};
 
 /// Launches on the device. It gives the lock up, and the segment is then no longer valid. The first
 /// `steps` of the trace's optimizer steps are part of the segment. If it throws with its inputs

@@ -123,7 +123,7 @@ JointLaunch::Outcome JointLaunch::attempt(Lock& lock, const Segment& segment, si
   if (!outcome->splits.empty()) {
     held_.clear();
     terms_.reset();
-    negotiated_ = false;
+    negotiated_ = awaited_tier_ = false;
   }
   return std::move(*outcome);
 }
@@ -153,7 +153,7 @@ JointLaunch::Outcome JointLaunch::launch_lone(Lock& lock, const Segment& segment
                     {.mesh = ops::Mesh::of(group), .outputs = {0}});
     return {};
   }
-  const auto rendezvous = [&] {
+  const auto rendezvous = [&](ops::MissingTiers& /*missing*/) {
     return group.meet(Proposal::of(program->code->digest), *program->name).launch_id;
   };
   return {executor.launch(lock, program, segment, trace_, steps, rendezvous) ? program : nullptr};
@@ -190,17 +190,24 @@ JointLaunch::Outcome JointLaunch::propose(Lock& lock, const Segment& segment, si
                      .tentative = !trace_.promised};
   Proposal met = own;  // as it stays in a dry run
   bool has_met = false;
-  const auto rendezvous = [&] {
-    met = meet_all(segment.groups, own, name);
+  const auto rendezvous = [&](ops::MissingTiers& missing) {
+    met = own;
+    met.missing = missing;
+    met = meet_all(segment.groups, std::move(met), name);
+    missing = met.missing;
     has_met = true;
     return met.code == Proposal::kDiffers ? std::nullopt : std::optional(met.launch_id);
   };
   if (program) {
     if (executor.launch(lock, program, segment, trace_, steps, rendezvous)) return {program};
     if (!has_met) return {};
+    // They have no tier in common. The next time, those on quick code have waited for the final.
+    if (met.code != Proposal::kDiffers)
+      return std::exchange(awaited_tier_, true) ? give_up() : Outcome{};
   } else if (!in_dry_run()) {
     const Unlocked unlocked(lock);
-    rendezvous();
+    ops::MissingTiers missing;
+    rendezvous(missing);
   }
 
   if (met.core == Proposal::kDiffers) {

@@ -42,7 +42,7 @@ class JointLaunch {
 
   Trace& trace_;
   std::optional<Terms> terms_;  // until the program is made
-  bool negotiated_ = false;
+  bool negotiated_ = false, awaited_tier_ = false;
   std::vector<ArrayRef> held_;  // so that the segment stays the same while the lock is away
 };
 

@@ -80,7 +80,7 @@ std::shared_ptr<Program> run(Lock& lock, Trace& trace, bool in_order,
       run(lock, trace, false, [&] { return ancestors(outcome.apart); });
       for (size_t position : outcome.splits) flush(lock, trace, position);
     } else if (const auto program = executor.programs.find(segment);
-               program && !ProgramCache::outdated(*program)) {
+               program && !executor.programs.outdated(*program)) {
       if (executor.launch(lock, program, segment, trace, steps, {})) return program;
     } else if (segment.is_adaptable_step() && std::exchange(try_known_step, false)) {
       if (const auto end = executor.programs.known_step_end(segment)) flush(lock, trace, *end);

@@ -14,7 +14,8 @@ struct Job {
   graph::Graph graph;
   KnownScalars known_scalars;
   Buckets* buckets = nullptr;  // null for exact code
-  bool sizes_are_changing = false, may_split = false;
+  Buckets::Request request;
+  bool may_split = false;
 };
 
 // With the outputs of a sibling it has that one's structure, and can join its bucket.
@@ -47,7 +48,7 @@ Buckets::Verdict translate(const Job& job, const graph::Graph& graph,
   Buckets::Verdict verdict;
   // What waits on the host between two programs could not be padded anew.
   if (job.buckets != nullptr && (!target.has_host_memory || graph.on_host().empty()))
-    verdict = job.buckets->place(job.graph, lowered, program, job.sizes_are_changing);
+    verdict = job.buckets->place(job.graph, lowered, program, job.request);
   if (!job.may_split) verdict.splits.clear();
   if (program.code || !verdict.splits.empty()) return verdict;
   program.code =
@@ -89,12 +90,66 @@ Prepared build(const Job& job, const Device& device) {
   return {.has_program = true};
 }
 
+std::shared_ptr<Program> build_part(const std::shared_ptr<Executor>& executor, graph::Graph graph,
+                                    const Digest* family, const Device& device) {
+  Job job{
+      .executor = executor,
+      .program = std::make_shared<Program>(graph),
+      .graph = std::move(graph),
+      .buckets = family == nullptr ? nullptr : executor->buckets(),
+      .request = {.sizes_are_changing = true, .purpose = executor->purpose(), .family = family}};
+  if (build(job, device).has_program) return job.program;
+  return build_part(executor, std::move(job.graph), nullptr, device);
+}
+
+Prepared prepare_in_parts(Lock& lock, const Segment& segment, const Settling::Judgement& judgement,
+                          const Device& device) {
+  const std::shared_ptr<Executor> executor = Executor::current();
+  PartCache& parts = *executor->parts();
+  const Digest digest = segment.digests.back();
+  const uint64_t epoch = parts.epoch();
+  const auto program = std::make_shared<Program>(segment, segment.outputs);
+  program->code = std::make_shared<Code>();
+  program->may_settle = !executor->programs.settling.has_settled(program->shapeless_hash);
+  graph::Graph graph = to_graph(segment, segment.outputs);
+  try {
+    const Unlocked unlocked(lock);
+    program->schedule =
+        parts.schedule(std::move(graph), judgement, [&](graph::Graph part, const Digest* family) {
+          return build_part(executor, std::move(part), family, device);
+        });
+  } catch (const Error& error) {
+    // The whole may update in place, or never store a value that is too large.
+    if (error.kind() != Error::Kind::OutOfMemory || judgement.verdict == Settling::Verdict::TooLong)
+      throw;
+    executor->programs.note_failed_in_parts(digest);
+    return {};
+  }
+  if (parts.epoch() != epoch) executor->programs.forget_schedules();
+  executor->programs.insert(digest, program);
+  return {.has_program = true};
+}
+
+// Parts round differently from a whole program, and the ranks of a job must keep equal weights.
+bool may_be_in_parts(Executor& executor, const Segment& segment) {
+  return executor.parts() != nullptr && !(has_process_group() && segment.updates_parameters());
+}
+
 }  // namespace
 
 Prepared prepare(Lock& lock, const Segment& segment, const Device& device, bool may_split) {
   const std::shared_ptr<Executor> executor = Executor::current();
   ProgramCache& programs = executor->programs;
   const Digest digest = segment.digests.back();
+  if (may_be_in_parts(*executor, segment)) {
+    const Settling::Judgement judgement = programs.settling.judge(segment);
+    const bool has_failed = programs.take_failure_in_parts(digest);
+    if (judgement.verdict != Settling::Verdict::Whole && !has_failed)
+      return prepare_in_parts(lock, segment, judgement, device);
+    // Halving soon leaves the check that has failed in a program that is short enough.
+    if (judgement.verdict == Settling::Verdict::TooLong && may_split)
+      return {.splits = {segment.nodes[segment.nodes.size() / 2]->position}};
+  }
   const std::shared_ptr<Program> program = new_program(programs, segment);
   const bool exact = programs.deserves_exact_code(segment);
   const Job job{.executor = executor,
@@ -104,7 +159,9 @@ Prepared prepare(Lock& lock, const Segment& segment, const Device& device, bool 
                                      ? KnownScalars(segment.scalars.begin(), segment.scalars.end())
                                      : KnownScalars{},
                 .buckets = exact ? nullptr : executor->buckets(),
-                .sizes_are_changing = programs.sizes_are_changing(),
+                .request = {.sizes_are_changing = programs.sizes_are_changing(),
+                            .foresee = executor->foresight(),
+                            .purpose = executor->purpose()},
                 .may_split = may_split};
   Prepared prepared;
   {
@@ -113,6 +170,7 @@ Prepared prepare(Lock& lock, const Segment& segment, const Device& device, bool 
   }
   if (prepared.has_program) {
     programs.insert(digest, program);
+    programs.settling.note_whole(*program);
   } else if (prepared.splits.empty()) {
     programs.note_too_large_to_pad(digest);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "execution/schedule.h"
 #include "hlo/blocked_logits.h"
 #include "runtime/memory_pressure.h"
 #include "runtime/runtime.h"
@@ -25,14 +26,19 @@ bool can_serve(const Program& program, const Segment& segment) {
   });
 }
 
+template <typename Nodes, typename OperationOf>
+std::string describe(const Nodes& nodes, const OperationOf& operation_of) {
+  const auto bytes = [&](const auto& node) { return operation_of(node).results[0].bytes(); };
+  const ops::Operation& largest = operation_of(*std::ranges::max_element(nodes, {}, bytes));
+  return str("a program of ", nodes.size(), " op(s), whose largest result is ", largest.name,
+             " of shape ", largest.results[0].dims, ',');
+}
+
 }  // namespace
 
 std::string describe(const Segment& segment) {
   if (segment.is_lone_collective()) return segment.nodes[0]->operation->name;
-  const auto bytes = [](const Node* node) { return node->operation->results[0].bytes(); };
-  const ops::Operation& largest = *(*std::ranges::max_element(segment.nodes, {}, bytes))->operation;
-  return str("a program of ", segment.nodes.size(), " op(s), whose largest result is ",
-             largest.name, " of shape ", largest.results[0].dims, ',');
+  return describe(segment.nodes, [](const Node* node) -> auto& { return *node->operation; });
 }
 
 PJRT_Buffer* ScalarBuffer::on(int device, std::vector<uint32_t> words) {
@@ -66,14 +72,31 @@ Program::Program(const Segment& segment, std::vector<graph::Slot> returned)
   for (const Array* input : segment.inputs) spare_bytes += input->type->bytes();
   std::vector<int64_t> bytes;
   for (const Node* node : segment.nodes) {
+    weight += node->operation->weight;
     for (const hlo::Type& type : node->operation->results) bytes.push_back(type.bytes());
   }
   for (int64_t each : bytes) spare_bytes += each / 16;
   for (graph::Slot output : outputs) output_bytes.push_back(bytes[output]);
 }
 
+Program::Program(const graph::Graph& part)
+    : name(std::make_shared<std::string>(
+          describe(part.nodes, [](const graph::Node& node) -> auto& { return *node.operation; }))),
+      outputs(part.outputs),
+      is_part(true) {
+  for (const graph::Node& node : part.nodes) shapeless_hash.add(node.operation->shapeless_hash);
+  for (graph::Slot output : outputs) output_bytes.push_back(part.type(output).bytes());
+}
+
 Event Program::event(std::string kind, bool training) const {
-  return {std::move(kind), *name, Event::now(), 0, shapeless_hash.high, training};
+  return {.kind = std::move(kind),
+          .name = *name,
+          .start = Event::now(),
+          .shapeless_hash = shapeless_hash.high,
+          .training = training,
+          .is_part = is_part,
+          .is_changing = schedule && !schedule->is_too_long,
+          .is_too_long = schedule && schedule->is_too_long};
 }
 
 bool Program::serves(const Segment& segment) const {

@@ -7,8 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "base/policy.h"
 #include "bounds/padding.h"
 #include "graph/lowering.h"
+#include "runtime/background.h"
 #include "runtime/compiler.h"
 #include "runtime/events.h"
 #include "runtime/kernel_library.h"
@@ -29,17 +31,33 @@ class ScalarBuffer {
   pjrt::Buffer buffer_;
 };
 
+/// As in execution/tiers.h. Once its code is loaded, the global lock guards it.
+struct Tiers {
+  void put_off() { launches_until_final = policy::kManyLaunches; }
+
+  bool is_quick = false;
+  bool needs_final = false;  // the quick code cannot be launched
+  bool has_failed = false;   // the final code will never come
+  int64_t launches_until_final = 2;
+  std::shared_ptr<const BackgroundCompile> final;
+  /// What that has given. With collectives it is kept here until all ranks have theirs.
+  std::shared_ptr<const LoadedProgram> ready;
+};
+
 /// What the device runs. The programs of one bucket share it.
 struct Code {
+  Code() = default;
   /// It finishes what needs the final sizes: blocks of logits, and kernels.
   Code(ops::Translation& translation, hlo::Values results,
        const std::vector<std::string>& donations, Purpose purpose);
 
-  Source source;                 // its text only until it is compiled
+  Source source;                 // its text only until its final code is loaded
   Digest digest;                 // of that, if it has collectives
   std::vector<int64_t> donated;  // indices into the segment's inputs
   std::shared_ptr<const LoadedProgram> loaded;
-  std::mutex loading;  // replicas in one process share their code
+  Tiers tiers;
+  std::mutex loading;      // replicas in one process share their code
+  bool is_loaded = false;  // under that mutex
   ScalarBuffer scalars, lengths;
 };
 
@@ -59,9 +77,13 @@ struct Fit {
 /// Says what it is, for errors.
 std::string describe(const Segment& segment);
 
+struct Schedule;
+
 struct Program {
   /// It returns the segment's values at `outputs`, and has no code yet.
   Program(const Segment& segment, std::vector<graph::Slot> outputs);
+  /// The same for a part of one.
+  explicit Program(const graph::Graph& part);
 
   /// The program of a training step may return other values than the segment's outputs, since the
   /// gradients and logits that are alive at a log line are mostly not where the loop comes round.
@@ -75,6 +97,7 @@ struct Program {
   /// Says what the program is, for errors.
   std::shared_ptr<const std::string> name;
   Digest shapeless_hash;
+  size_t weight = 0;                 // of its operations
   std::vector<graph::Slot> outputs;  // the flag comes after them
   std::vector<int64_t> output_bytes;
   /// How many bytes of outputs it may return for nothing: about those of gradients and logits.
@@ -92,6 +115,10 @@ struct Program {
 
   std::shared_ptr<Code> code;
   std::optional<Fit> fit;  // if the code is a bucket's
+  /// If it is launched in parts. Its own code is then empty.
+  std::shared_ptr<const Schedule> schedule;
+  bool may_settle = false;  // and be whole from then on
+  bool is_part = false;
   /// Those of all the programs that differ from it only in sizes.
   std::shared_ptr<std::atomic<int64_t>> family_launches = std::make_shared<std::atomic<int64_t>>();
 };

@@ -39,7 +39,15 @@ std::shared_ptr<Program> ProgramCache::find(const Segment& segment) {
     const Variants* variants = memo->find(segment.key());
     if (auto program = variants == nullptr ? nullptr : variants->find(segment)) return program;
   }
-  return nullptr;
+  const InParts* parts = in_parts_.find(segment.key());
+  const bool serves =
+      parts != nullptr && parts->program && parts->program->outputs == segment.outputs;
+  return serves ? parts->program : nullptr;
+}
+
+bool ProgramCache::take_failure_in_parts(const Digest& digest) {
+  InParts* parts = in_parts_.find(digest);
+  return parts != nullptr && std::exchange(parts->has_failed, false);
 }
 
 std::shared_ptr<Program> ProgramCache::sibling(const Segment& segment) {
@@ -68,6 +76,10 @@ std::optional<size_t> ProgramCache::known_step_end(const Segment& segment) {
 }
 
 void ProgramCache::insert(const Digest& digest, const std::shared_ptr<Program>& program) {
+  if (program->schedule) {
+    in_parts_[digest] = {program};
+    return;
+  }
   if (!program->assumed.empty()) {
     auto& made = assumptions_[program->shapeless_hash];
     if (std::ranges::find(made, program->assumed) == made.end()) made.push_back(program->assumed);
@@ -79,6 +91,12 @@ void ProgramCache::insert(const Digest& digest, const std::shared_ptr<Program>& 
 }
 
 void ProgramCache::count_launch(Program& program) {
+  bookkeeping.note_launch(program);
+  if (program.schedule) {
+    ++stats().parted_programs;
+    settling.count_launch(program.shapeless_hash);
+    return;
+  }
   ++stats().launches;
   exact_launches_in_a_row_ = program.fit ? 0 : exact_launches_in_a_row_ + 1;
   const int64_t before = (*program.family_launches)++;
@@ -93,6 +111,7 @@ void ProgramCache::count_launch(Program& program) {
 }
 
 bool ProgramCache::outdated(const Program& program) {
+  if (program.schedule) return program.may_settle && settling.has_settled(program.shapeless_hash);
   return program.fit &&
          (program.fit->settled ||
           (program.fit->is_loose && *program.family_launches >= policy::kFrequentLaunches));
@@ -112,6 +131,9 @@ std::vector<graph::Slot> ProgramCache::joint_outputs(const Segment& segment) {
 void ProgramCache::forget_sizes() {
   padded_.clear();
   siblings_.clear();
+  in_parts_.clear();
+  settling = {};
+  bookkeeping = {};
   exact_launches_in_a_row_ = policy::kSteadyLaunches;
 }
 

@@ -3,7 +3,9 @@
 
 #include "base/memo.h"
 #include "base/policy.h"
+#include "execution/bookkeeping.h"
 #include "execution/program.h"
+#include "execution/settling.h"
 
 namespace torch_tpu::execution {
 
@@ -30,13 +32,21 @@ class ProgramCache {
 
   void count_launch(Program& program);
   bool sizes_are_changing() const { return exact_launches_in_a_row_ < policy::kSteadyLaunches; }
-  /// Whether a padded program should be placed again, now that its family is better known.
-  static bool outdated(const Program& program);
+  /// Whether a program that is padded or in parts should be made again, now that its loop is better
+  /// known.
+  bool outdated(const Program& program);
   bool deserves_exact_code(const Segment& segment);
   void note_too_large_to_pad(const Digest& digest) { too_large_to_pad_.insert(digest, true); }
   /// Whether its program may depend on its scalars' values.
   bool may_assume(const Segment& segment);
   void forget_sizes();
+
+  /// Has the next program of that digest be made in another way than in parts.
+  void note_failed_in_parts(const Digest& digest) { in_parts_[digest] = {.has_failed = true}; }
+  bool take_failure_in_parts(const Digest& digest);
+  void forget_schedules() { in_parts_.clear(); }
+  Settling settling;
+  Bookkeeping bookkeeping;
 
   /// What the last program of a segment with collectives returned, whether or not that serves it.
   std::vector<graph::Slot> joint_outputs(const Segment& segment);
@@ -44,6 +54,12 @@ class ProgramCache {
   Memo<bool> unfusable{policy::kFollowedPrograms};
 
  private:
+  struct InParts {
+    std::shared_ptr<Program> program;
+    bool has_failed = false;
+  };
+
+  Memo<InParts> in_parts_{policy::kSchedules};
   Memo<Variants> exact_{policy::kLoadedPrograms};
   Memo<Variants> padded_{policy::kPaddedPrograms};
   Memo<Variants> siblings_{policy::kFollowedPrograms};  // by shapeless hash

@@ -35,19 +35,27 @@ auto& copies = *new std::vector<std::weak_ptr<Array::Repadded>>;
   }
 });
 
-bool same(const std::shared_ptr<const Padding>& a, const std::shared_ptr<const Padding>& b) {
-  return a == b || (a && b && *a == *b);
-}
-
 bool needs_move(const std::shared_ptr<const Padding>& padding, const Array& array) {
-  return !same(padding, array.padding) &&
-         !(array.repadded && array.repadded->buffer && same(padding, array.repadded->padding));
+  return !same_padding(padding, array.padding) && !(array.repadded && array.repadded->buffer &&
+                                                    same_padding(padding, array.repadded->padding));
 }
 
-pjrt::Buffer move(const Array& array, const Padding& to, int device) {
+void read(const hlo::Type& type, const pjrt::Buffer& buffer, const Padding* padding,
+          std::span<std::byte> destination) {
+  if (padding == nullptr) {
+    buffer.read(destination);
+    return;
+  }
+  std::vector<std::byte> padded(hlo::Type{type.dtype, padding->bounds}.bytes());
+  buffer.read(padded);
+  padding->strip(padded, destination);
+}
+
+pjrt::Buffer move(const hlo::Type& type, const pjrt::Buffer& buffer, const Padding* present,
+                  const Padding* wanted, bool is_uploaded, int device) {
   Runtime& runtime = Runtime::get();
-  const hlo::Type& type = *array.type;
-  const Padding from = array.padding ? *array.padding : Padding::none(type.dims);
+  const Padding from = present != nullptr ? *present : Padding::none(type.dims);
+  const Padding to = wanted != nullptr ? *wanted : Padding::none(type.dims);
   Digest key = Digest().add(static_cast<uint64_t>(type.dtype)).add(from.bounds).add(to.bounds);
   if (from.lengths != to.lengths) key.add(from.lengths).add(to.lengths);
   Move& move = moves()[key];
@@ -56,10 +64,10 @@ pjrt::Buffer move(const Array& array, const Padding& to, int device) {
 
   const Uninterrupted holding_the_lock;
   if (!move.deserves_program()) {
-    if (!array.uploaded) ++stats().host_syncs;
+    if (!is_uploaded) ++stats().host_syncs;
     std::vector<std::byte> bytes(type.bytes());
     runtime.device(device).queue.await_collectives();
-    read(array, bytes);
+    read(type, buffer, present, bytes);
     return upload_with_room(device, {type.dtype, to.bounds},
                             pjrt::HostData::of(to.apply(type.dtype, bytes)));
   }
@@ -68,7 +76,7 @@ pjrt::Buffer move(const Array& array, const Padding& to, int device) {
   }
   ++stats().launches;
   return with_room(device, [&, program = move.program] {
-    const std::array arguments{array.buffer.get()};
+    const std::array arguments{buffer.get()};
     return std::move(
         program->executable.launch(runtime.device(device).handle, arguments, {}, 1).outputs[0]);
   });
@@ -76,7 +84,21 @@ pjrt::Buffer move(const Array& array, const Padding& to, int device) {
 
 }  // namespace
 
+bool same_padding(const std::shared_ptr<const Padding>& a,
+                  const std::shared_ptr<const Padding>& b) {
+  return a == b || (a && b && *a == *b);
+}
+
+pjrt::Buffer repadded(const hlo::Type& type, const pjrt::Buffer& buffer, const Padding* from,
+                      const Padding* to, int device) {
+  Runtime::get().device(device).queue.await_collectives();
+  buffer.ready_event().wait();
+  const Lock lock = global_lock();
+  return move(type, buffer, from, to, false, device);
+}
+
 bool await_moved_inputs(Lock& lock, const Program& program, const Segment& segment, int device) {
+  if (program.schedule) return false;
   std::vector<pjrt::Event> awaited;
   for (size_t i = 0; i < segment.inputs.size(); ++i) {
     if (needs_move(program.padding_of(i), *segment.inputs[i]) && !segment.inputs[i]->uploaded) {
@@ -93,10 +115,11 @@ bool await_moved_inputs(Lock& lock, const Program& program, const Segment& segme
 
 const pjrt::Buffer& buffer_with(const std::shared_ptr<const Padding>& padding, Array& array,
                                 int device) {
-  if (same(padding, array.padding)) return array.buffer;
+  if (same_padding(padding, array.padding)) return array.buffer;
   if (needs_move(padding, array)) {
     array.repadded = std::make_shared<Array::Repadded>(
-        padding, move(array, padding ? *padding : Padding::none(array.type->dims), device));
+        padding, move(*array.type, array.buffer, array.padding.get(), padding.get(), array.uploaded,
+                      device));
     if (copies.size() == copies.capacity()) {
       std::erase_if(copies, [](const auto& copy) { return copy.expired(); });
       copies.reserve(2 * copies.size());  // or a list that stays nearly full is scanned every time
@@ -107,13 +130,7 @@ const pjrt::Buffer& buffer_with(const std::shared_ptr<const Padding>& padding, A
 }
 
 void read(const Array& array, std::span<std::byte> destination) {
-  if (!array.padding) {
-    array.buffer.read(destination);
-    return;
-  }
-  std::vector<std::byte> padded(hlo::Type{array.type->dtype, array.padding->bounds}.bytes());
-  array.buffer.read(padded);
-  array.padding->strip(padded, destination);
+  read(*array.type, array.buffer, array.padding.get(), destination);
 }
 
 }  // namespace torch_tpu::execution

@@ -5,6 +5,13 @@
 
 namespace torch_tpu::execution {
 
+/// In these, null stands for an array that fills its buffer.
+bool same_padding(const std::shared_ptr<const bounds::Padding>& a,
+                  const std::shared_ptr<const bounds::Padding>& b);
+/// A copy in another padding. It waits for the buffer, and then takes the global lock.
+pjrt::Buffer repadded(const hlo::Type& type, const pjrt::Buffer& buffer,
+                      const bounds::Padding* from, const bounds::Padding* to, int device);
+
 /// Null stands for no padding. Another buffer than the array's own stays with it for the next time.
 /// It needs the global lock, and may wait for the device.
 const pjrt::Buffer& buffer_with(const std::shared_ptr<const bounds::Padding>& padding, Array& array,

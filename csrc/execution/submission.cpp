@@ -5,7 +5,10 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "execution/host_copies.h"
 #include "execution/repadding.h"
+#include "execution/schedule.h"
+#include "execution/tiers.h"
 #include "execution/verification.h"
 #include "runtime/memory_pressure.h"
 #include "runtime/runtime.h"
@@ -48,8 +51,14 @@ std::vector<int64_t> withheld(const Program& program, const Segment& segment,
 struct Arguments {
   Arguments(const Program& program, const Segment& segment, int device)
       : code(*program.code),
+        loaded(code.loaded),
+        tiers(code.tiers),
         scalars(std::exchange(code.scalars, {})),
         lengths(std::exchange(code.lengths, {})) {
+    if (program.schedule) {
+      inputs = std::vector<ArrayRef>(segment.inputs.begin(), segment.inputs.end());
+      return;
+    }
     buffers.reserve(code.source.arguments);
     for (Array* input : segment.inputs) {
       buffers.push_back(buffer_with(program.padding_of(buffers.size()), *input, device).get());
@@ -73,7 +82,16 @@ struct Arguments {
     return std::ranges::none_of(inputs, [](const auto& input) { return input->buffer.deleted(); });
   }
 
+  // What the launch takes beyond them.
+  int64_t bytes() const {
+    int64_t total = loaded->memory.total() - loaded->memory.arguments;
+    for (int64_t index : kept) total += inputs[index]->type->bytes();
+    return total;
+  }
+
   Code& code;
+  std::shared_ptr<const LoadedProgram> loaded;  // its tier may change meanwhile
+  Tiers tiers;
   ScalarBuffer scalars, lengths;
   std::vector<ArrayRef> inputs;
   std::vector<std::shared_ptr<Array::Repadded>> copies;
@@ -101,29 +119,41 @@ class Launching {
   std::optional<Unlocked> unlocked_;
 };
 
-struct Started {
-  pjrt::LoadedExecutable::Launch launch;
+struct Started : Schedule::Launched {
   bool made_room = false;
 };
 
 // Without the lock. It tries once more if memory runs out before any input has been taken.
 Started start(const Program& program, const Arguments& arguments, int device, int launch_id) {
-  const LoadedProgram& loaded = *program.code->loaded;
-  int64_t bytes = loaded.memory.total() - loaded.memory.arguments;
-  for (int64_t index : arguments.kept) bytes += arguments.inputs[index]->type->bytes();
+  const LoadedProgram& loaded = *arguments.loaded;
   const auto attempt = [&] {
-    check_room(device, bytes);
+    check_room(device, arguments.bytes());
     return loaded.executable.launch(Runtime::get().device(device).handle, arguments.buffers,
                                     arguments.kept,
                                     program.outputs.size() + (program.faults ? 1 : 0), launch_id);
   };
   try {
-    return {attempt()};
+    return {{attempt()}};
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::OutOfMemory || !arguments.intact()) throw;
   }
   make_room(device, Holding::Nothing);
-  return {attempt(), true};
+  return {{attempt()}, true};
+}
+
+// Without the lock. Once the ranks have met, it is too late to find that the quick code has no
+// room.
+ops::MissingTiers missing_tiers(const Arguments& arguments, int device) {
+  const Tiers& tiers = arguments.tiers;
+  if (!tiers.is_quick) return {};
+  ops::MissingTiers missing{.quick = tiers.needs_final && !tiers.has_failed, .final = !tiers.ready};
+  try {
+    check_room(device, arguments.bytes());
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::OutOfMemory) throw;
+    missing.quick = true;
+  }
+  return missing;
 }
 
 // The thread hears of the errors behind the inputs that other threads have made.
@@ -163,7 +193,7 @@ Submitted submit(Lock& lock, Program& program, const Segment& segment, Trace& tr
   }
   const ThreadId thread = owner_of(segment, trace);
   inherit_faults(device.queue, segment, thread);
-  const Arguments arguments(program, segment, trace.device());
+  Arguments arguments(program, segment, trace.device());
   const std::vector<ArrayRef> outputs = segment.hold(program.outputs);
   const std::vector<Node*> pinned = segment.pinned();
   const bool awaits_update = program.faults && leaves_its_update(segment, trace);
@@ -177,10 +207,28 @@ Submitted submit(Lock& lock, Program& program, const Segment& segment, Trace& tr
   Started started;
   try {
     const Launching launching(lock, device, trace);
-    const std::optional<int> launch_id = rendezvous ? rendezvous() : 0;
-    if (!launch_id) return Submitted::No;
-    started = start(program, arguments, trace.device(), *launch_id);
+    std::optional<int> launch_id = 0;
+    if (rendezvous) {
+      ops::MissingTiers missing = missing_tiers(arguments, trace.device());
+      launch_id = rendezvous(missing);
+      if (!launch_id) return Submitted::No;
+      if (missing.quick && missing.final) return Submitted::NeedsFinalCode;
+      if (!missing.final && arguments.tiers.ready) arguments.loaded = arguments.tiers.ready;
+    }
+    if (!program.schedule) {
+      started = start(program, arguments, trace.device(), *launch_id);
+    } else if (auto parts =
+                   program.schedule->launch(arguments.inputs, segment.scalars, trace.device())) {
+      started = {std::move(*parts)};
+    } else {
+      return Submitted::NeedsOtherPlan;
+    }
   } catch (const Error& error) {
+    if (error.kind() == Error::Kind::OutOfMemory && arguments.intact()) {
+      if (arguments.tiers.is_quick && !arguments.tiers.has_failed && !rendezvous)
+        return Submitted::NeedsFinalCode;
+      if (program.schedule && !program.schedule->is_too_long) return Submitted::NeedsOtherPlan;
+    }
     const auto failure = std::make_shared<Error>(
         error.kind(), str(*program.name, " could not be launched: ", error.what()));
     // With its inputs intact the work can stay pending. Otherwise nothing can compute it.
@@ -192,19 +240,21 @@ Submitted submit(Lock& lock, Program& program, const Segment& segment, Trace& tr
     }
     throw Error(*failure);
   }
+  if (arguments.loaded == arguments.tiers.ready) switch_to_final_tier(*program.code);
   pjrt::LoadedExecutable::Launch& launched = started.launch;
   if (event) {
     report_when_done(launched.done, *program.name);
     report(std::move(*event));
   }
-  const int64_t bytes = program.code->loaded->memory.total();
+  const int64_t bytes = program.schedule ? started.peak_bytes : arguments.loaded->memory.total();
   if (bytes > device.largest_launch_bytes) device.largest_launch_bytes = bytes;
 
   Queue::Task task{.done = std::move(launched.done),
                    .name = program.name,
                    .faults = program.faults,
                    .audience = Audience(thread),
-                   .step_faults = program.step_faults};
+                   .step_faults = program.step_faults,
+                   .earlier = std::move(started.earlier)};
   for (const auto& group : segment.groups) task.timeout = std::max(task.timeout, {group->timeout});
   if (checked) task.flag = std::move(launched.outputs.back());
   task.donated.reserve(program.code->donated.size());
@@ -230,9 +280,14 @@ Submitted submit(Lock& lock, Program& program, const Segment& segment, Trace& tr
   if (checked && unguarded) trace.unverified_until = until;
 
   for (Node* node : pinned) node->unpin();
+  const auto fetched = trace.fetched.lock();
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!outputs[i]) continue;
+    if (fetched && fetched->size() < policy::kMostFetchedArrays &&
+        is_worth_fetching(*outputs[i].get()))
+      fetched->push_back(outputs[i]);
     if (program.fit) outputs[i]->padding = program.fit->outputs[i];
+    if (program.schedule) outputs[i]->padding = started.paddings[i];
     outputs[i]->provenance = {thread, until};
     outputs[i]->doubtful = doubtful[program.outputs[i]];
     outputs[i]->resolve(std::move(launched.outputs[i]));

@@ -4,6 +4,7 @@
 
 #include "base/policy.h"
 #include "execution/executor.h"
+#include "execution/host_copies.h"
 #include "execution/launch.h"
 #include "execution/repadding.h"
 #include "execution/verification.h"
@@ -24,6 +25,14 @@ ArrayRef launched_value(Lock& lock, Storage& storage) {
   check_usable(*value.get());
   Runtime::get().device(storage.device()).queue.share(value->provenance, caller());
   return value;
+}
+
+// Whether the value has been computed without the rest of its trace.
+bool compute_aside(Lock& lock, const ArrayRef& value) {
+  if (evaluate_bookkeeping(lock, value)) return true;
+  if (!value->pending() || !is_aside(value)) return false;
+  materialize_alone(lock, value);
+  return true;
 }
 
 void launch_checks(Lock& lock, int device) {
@@ -85,6 +94,7 @@ void upload(Storage& storage, const hlo::Type& type, const pjrt::HostData& sourc
     queue.throttle();
   }
   const Lock lock = global_lock();
+  Executor::current()->programs.bookkeeping.note_upload(type);
   const ArrayRef value = ArrayRef::of(type, std::move(buffer));
   value->uploaded = true;
   storage.assign(value.get());
@@ -93,25 +103,36 @@ void upload(Storage& storage, const hlo::Type& type, const pjrt::HostData& sourc
 void download(Storage& storage, std::byte* destination) {
   Capture::forbid("reads a value from the device");
   const EventScope events("wait", "read");
-  ++stats().host_syncs;
   Lock lock = global_lock();
   Executor::current()->touch(storage);
-  const bool aside = storage.pending() && is_aside(ArrayRef(storage.value()));
-  if (aside) materialize_alone(lock, ArrayRef(storage.value()));
+  const bool aside = storage.pending() && compute_aside(lock, ArrayRef(storage.value()));
+  if (storage.value() == nullptr || !storage.value()->host_copy) ++stats().host_syncs;
+  const auto fetched = storage.pending() ? std::make_shared<std::vector<ArrayRef>>() : nullptr;
+  if (fetched) storage.value()->producer->trace->fetched = fetched;
   ArrayRef value = launched_value(lock, storage);
   if (value) value = Executor::current()->readable(storage, std::move(value));
   const auto staged = storage.staged;
   if (!aside) launch_checks(lock, storage.device());
+  if (fetched && std::ranges::any_of(
+                     *fetched, [&](const ArrayRef& each) { return each.get() != value.get(); })) {
+    const std::vector<ArrayRef> arrays = std::exchange(*fetched, {});
+    {
+      const Unlocked unlocked(lock);
+      report_faults(storage.device(), &arrays[0]->buffer);
+    }
+    fetch(lock, arrays);
+  }
+  const auto copy = value ? value->host_copy : staged;
 
   const Unlocked unlocked(lock);
   report_faults(storage.device(), value ? &value->buffer : nullptr);
-  if (value && value->type->bytes() == storage.bytes()) {
+  if (value && !copy && value->type->bytes() == storage.bytes()) {
     read(*value.get(), {destination, static_cast<size_t>(storage.bytes())});
     return;
   }
   std::vector<std::byte> bytes =
-      staged ? *staged : std::vector<std::byte>(value ? value->type->bytes() : 0);
-  if (value) read(*value.get(), bytes);
+      copy ? *copy : std::vector<std::byte>(value ? value->type->bytes() : 0);
+  if (value && !copy) read(*value.get(), bytes);
   bytes.resize(storage.bytes());
   std::ranges::copy(bytes, destination);
 }

@@ -36,6 +36,10 @@ Graph run_passes(Graph graph, const std::string& dump_dir);
 /// to be worth more programs. Only padding finds such nodes, so it is not among `passes`.
 Pass split_around(std::set<size_t> positions);
 
+/// Rewrites each `cat` that is very wide, or whose length `changes`, with nodes of a fixed number
+/// of operands. It is for graphs that are launched in parts.
+Pass narrow_cats(std::function<bool(int64_t)> changes, const ops::Target& target);
+
 /// Writes a file of TORCH_TPU_DUMP_DIR, and makes that folder if need be.
 void write_dump(const std::filesystem::path& path, const std::string& text);
 

@@ -61,6 +61,7 @@ struct Instruction {
   Dims axes;                // of an op that has one list of them
   std::vector<Dims> lists;  // the other numbers that do not depend on sizes
   Dims amounts;             // those that may: a constant's bits, or a slice's starts, say
+  Dims entries;             // the bits of a table's elements, which may too
   bool elementwise = false;
   Values results;
   uint32_t location = 0;

@@ -72,9 +72,16 @@ Value full_like(Value x, const Term& literal) { return full(x.builder(), x.type(
 Value table(Builder& builder, DType dtype, std::span<const double> entries) {
   if (entries.empty()) return full(builder, {dtype, {0}}, 0);
   std::string text;
-  for (double entry : entries) text += str(text.empty() ? "" : ", ", literal_text(dtype, entry));
+  Dims bits;
+  for (double entry : entries) {
+    text.append(text.empty() ? "" : ", ").append(literal_text(dtype, entry));
+    bits.push_back(literal_bits(dtype, entry));
+  }
   const Type type{dtype, {std::ssize(entries)}};
-  return builder.emit("stablehlo.constant", {}, type, str("value = dense<[", text, "]> : ", type));
+  return builder.emit({.op = "stablehlo.constant",
+                       .attributes = str("value = dense<[", text, "]> : ", type),
+                       .entries = std::move(bits)},
+                      {type})[0];
 }
 
 Value dense(Builder& builder, const Type& type, std::string_view digits) {

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "hlo/ops.h"
 
@@ -16,14 +17,21 @@ DType carrier(DType dtype) {
   return is_float(dtype) ? DType::F32 : DType::I32;
 }
 
-Value unpack(hlo::Builder& builder, Value words, DType dtype) {
-  const int64_t count = byte_size(carrier(dtype)) / 4;
+Value next_words(hlo::Builder& builder, Value words, int64_t count) {
   const int64_t start = builder.extend(words, count);
   // Not hlo::slice, which would drop a slice of the whole array while the array is still growing.
-  const Value part = builder.emit(
-      "stablehlo.slice", {words}, {DType::U32, {count}},
-      str("start_indices = array<i64: ", start, ">, limit_indices = array<i64: ", start + count,
-          ">, strides = array<i64: 1>"));
+  return builder.emit({.op = "stablehlo.slice",
+                       .operands = {words},
+                       .attributes = str("start_indices = array<i64: ", start,
+                                         ">, limit_indices = array<i64: ", start + count,
+                                         ">, strides = array<i64: 1>"),
+                       .lists = {{start, 1}}},
+                      {{DType::U32, {count}}})[0];
+}
+
+Value unpack(hlo::Builder& builder, Value words, DType dtype) {
+  const int64_t count = byte_size(carrier(dtype)) / 4;
+  const Value part = next_words(builder, words, count);
   return convert(bitcast_convert(count == 1 ? reshape(part, {}) : part, carrier(dtype)), dtype);
 }
 
@@ -39,6 +47,11 @@ Value Packing::add(hlo::Builder& builder, Value words, ScalarUse use) {
   uses_.push_back(use);
   const Value re = unpack(builder, words, real_type(use.dtype));
   return is_complex(use.dtype) ? complex(re, unpack(builder, words, real_type(use.dtype))) : re;
+}
+
+Value Packing::add_words(hlo::Builder& builder, Value words, uint32_t first, int64_t count) {
+  for (uint32_t i = 0; std::cmp_less(i, count); ++i) uses_.push_back({first + i, DType::U32});
+  return next_words(builder, words, count);
 }
 
 std::vector<uint32_t> Packing::pack(std::span<const Number> scalars) const {

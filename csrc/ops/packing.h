@@ -13,6 +13,8 @@ class Packing {
  public:
   /// Appends a use, and returns its value in the program.
   hlo::Value add(hlo::Builder& builder, hlo::Value words, ScalarUse use);
+  /// The same for `count` integers in a row, as a vector of words.
+  hlo::Value add_words(hlo::Builder& builder, hlo::Value words, uint32_t first, int64_t count);
 
   std::vector<uint32_t> pack(std::span<const Number> scalars) const;
   const std::vector<ScalarUse>& uses() const { return uses_; }

@@ -13,6 +13,11 @@ namespace torch_tpu::ops {
 
 using Facts = std::set<std::array<int64_t, 4>>;
 
+/// The tiers of a program's code that some rank cannot launch.
+struct MissingTiers {
+  bool quick = true, final = false;
+};
+
 /// What a rank is about to launch. A meeting merges those of all ranks into one.
 struct Proposal {
   static constexpr int64_t kDiffers = 0;
@@ -27,8 +32,9 @@ struct Proposal {
   bool tentative = false;
   /// After a meeting it is the same for all ranks, and another for each launch.
   int launch_id = 0;
-  /// A meeting gives their union.
+  /// A meeting gives the union of each of these.
   Facts facts;
+  MissingTiers missing;
 };
 
 class Peers {

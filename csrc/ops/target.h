@@ -32,6 +32,8 @@ struct Target {
   bool is_short_of_bandwidth = false;
   /// Whether products may go to Eigen's kernels, which are very slow for a few shapes.
   bool uses_eigen = true;
+  /// Whether select_and_scatter may visit a window out of order, and so choose another of equals.
+  bool reorders_windows = false;
   /// Whether the text may reach XLA's CPU compiler without `hlo::with_separate_updates`.
   bool overwrites_early = false;
   /// Whether it takes Pallas kernels as they are. Elsewhere they are interpreted.

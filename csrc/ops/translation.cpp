@@ -20,6 +20,11 @@ Value Translation::scalar(ScalarUse use) {
   return value;
 }
 
+Value Translation::words(uint32_t first, int64_t count) {
+  if (!words_) words_ = builder_.parameter({DType::U32, {0}});
+  return builder_.in_prologue([&] { return packing_.add_words(builder_, words_, first, count); });
+}
+
 std::optional<std::pair<uint32_t, Number>> Translation::known_scalar(Value value) const {
   const auto found = scalar_indices_.find(value.id());
   if (found == scalar_indices_.end() || known_scalars.empty()) return std::nullopt;

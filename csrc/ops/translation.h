@@ -30,6 +30,8 @@ class Translation {
 
   /// The packed scalars are the last parameter, so every tensor parameter must exist by now.
   hlo::Value scalar(ScalarUse use);
+  /// `count` integers from number `first` on, as a vector of their low 32 bits.
+  hlo::Value words(uint32_t first, int64_t count);
   /// Makes a scalar a constant of the program, for one that must stand alone.
   void fix_scalar(uint32_t index, const Number& number) { fixed_.emplace(index, number); }
   const Packing& packing() const { return packing_; }

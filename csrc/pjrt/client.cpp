@@ -52,10 +52,35 @@ PJRT_Client* create_client(const Plugin& plugin, const Options& options) {
       .client;
 }
 
+std::string serialized(const Plugin& plugin, PJRT_TopologyDescription* topology) {
+  const auto args = PJRT_CALL(plugin, TopologyDescription_Serialize, .topology = topology);
+  std::string bytes(args.serialized_bytes, args.serialized_bytes_size);
+  args.serialized_topology_deleter(args.serialized_topology);
+  const auto devices =
+      PJRT_CALL(plugin, TopologyDescription_GetDeviceDescriptions, .topology = topology);
+  return str(devices.num_descriptions, " devices\n", bytes);
+}
+
+// libtpu takes a host to have four chips unless it is told otherwise.
+PJRT_TopologyDescription* create_topology(const Plugin& plugin, std::string_view name) {
+  constexpr std::string_view kBounds = "chips_per_host_bounds";
+  constexpr std::array<int64_t, 3> kOneChip{1, 1, 1};
+  const PJRT_NamedValue bounds{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
+                               .name = kBounds.data(),
+                               .name_size = kBounds.size(),
+                               .type = PJRT_NamedValue_kInt64List,
+                               .int64_array_value = kOneChip.data(),
+                               .value_size = kOneChip.size()};
+  return PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = name.data(),
+                   .topology_name_size = name.size(), .create_options = &bounds,
+                   .num_options = name.ends_with(":1x1") ? 1U : 0U)
+      .topology;
+}
+
 }  // namespace
 
 std::string compile_options(const Options& overrides, bool tupled_arguments,
-                            std::span<const int64_t> replicas) {
+                            std::span<const int64_t> replicas, Effort effort) {
   constexpr uint64_t kUnset = ~uint64_t{0};
   std::string build = number_field(1, kUnset) +                                // device_ordinal
                       number_field(4, std::max<size_t>(replicas.size(), 1)) +  // num_replicas
@@ -67,6 +92,7 @@ std::string compile_options(const Options& overrides, bool tupled_arguments,
     build +=
         bytes_field(9, number_field(1, replicas.size()) + number_field(2, 1) + bytes_field(3, ids));
   }
+  if (effort != Effort::Default) build += number_field(24, static_cast<uint64_t>(effort));
   std::string proto = number_field(2, tupled_arguments ? 1 : 0) + bytes_field(3, build) +
                       number_field(4, replicas.empty() ? 1 : 0);  // compile_portable_executable
   for (const Option& option : overrides) {
@@ -95,11 +121,8 @@ std::string Client::platform_version() const {
 std::string Client::topology() const {
   try {
     // The client owns the description.
-    auto* topology = PJRT_CALL(plugin_, Client_TopologyDescription, .client = client_).topology;
-    const auto args = PJRT_CALL(plugin_, TopologyDescription_Serialize, .topology = topology);
-    std::string bytes(args.serialized_bytes, args.serialized_bytes_size);
-    args.serialized_topology_deleter(args.serialized_topology);
-    return bytes;
+    return serialized(plugin_,
+                      PJRT_CALL(plugin_, Client_TopologyDescription, .client = client_).topology);
   } catch (const Error&) {  // the description is optional in PJRT
     return str(PJRT_CALL(plugin_, Client_Devices, .client = client_).num_devices, " devices");
   }
@@ -173,9 +196,9 @@ Buffer Client::upload(PJRT_Device* device, const HostData& source, PJRT_Buffer_T
 }
 
 Topology::Topology(const Plugin& plugin, std::string_view name)
-    : Handle(plugin, PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = name.data(),
-                               .topology_name_size = name.size())
-                         .topology) {}
+    : Handle(plugin, create_topology(plugin, name)) {}
+
+std::string Topology::serialize() const { return serialized(plugin(), get()); }
 
 Executable Topology::compile(std::string_view stablehlo, std::string_view options) const {
   const PJRT_Program program = mlir_program(stablehlo);

@@ -11,10 +11,13 @@
 
 namespace torch_tpu::pjrt {
 
+/// ExecutableBuildOptionsProto's optimization_level.
+enum class Effort : uint8_t { Default = 0, O1 = 19 };
+
 /// A serialised CompileOptionsProto with a replica on each device of these ids, or with none for a
 /// program that runs on any one device. `overrides` are XLA's options by name.
 std::string compile_options(const Options& overrides, bool tupled_arguments,
-                            std::span<const int64_t> replicas);
+                            std::span<const int64_t> replicas, Effort effort = Effort::Default);
 
 /// Row-major elements to upload.
 struct HostData {
@@ -39,7 +42,8 @@ class Client {
   const Plugin& plugin() const { return plugin_; }
   std::string platform_name() const;
   std::string platform_version() const;
-  /// Tells one slice from another, in all of its processes alike. It is not text.
+  /// Tells one slice from another, in all of its processes alike. Its first line has the number
+  /// of devices, and the rest is not text.
   std::string topology() const;
   std::span<PJRT_Device* const> devices() const { return devices_; }
   std::string device_kind(PJRT_Device* device) const;
@@ -72,6 +76,8 @@ class Topology : public Handle<PJRT_TopologyDescription> {
   /// `name` is the plugin's, such as "v5e:2x2".
   Topology(const Plugin& plugin, std::string_view name);
 
+  /// As Client::topology.
+  std::string serialize() const;
   Executable compile(std::string_view stablehlo, std::string_view options) const;
 };
 

@@ -1,10 +1,11 @@
-// The compile options without which XLA's CPU plugin gives wrong values.
+// Compile options for XLA's CPU plugin.
 #pragma once
 
 #include "pjrt/client.h"
 
 namespace torch_tpu::pjrt {
 
+/// Without these it gives wrong values.
 inline Options cpu_compile_options() {
   return {
       // Its fast max and min lose NaN.
@@ -13,6 +14,16 @@ inline Options cpu_compile_options() {
       // only when its address changes. New values at the same address are ignored.
       {"xla_cpu_use_xnnpack", false},
   };
+}
+
+/// With these it compiles a step 2 to 5 times as fast, and the step takes as many times as long.
+inline Options quick_cpu_compile_options(std::string_view text) {
+  return {{"xla_backend_optimization_level", int64_t{0}},
+          {"xla_llvm_disable_expensive_passes", true},
+          // Setting LLVM up for each of its 32 modules would take a fifth of the compile.
+          {"xla_cpu_parallel_codegen_split_count", int64_t{1}},
+          // The older emitters round float8 wrongly.
+          {"xla_cpu_use_fusion_emitters", text.find("f8E") != std::string_view::npos}};
 }
 
 }  // namespace torch_tpu::pjrt

@@ -17,6 +17,7 @@ namespace {
 
 PyObject* bounds_type = nullptr;
 py::handle undo_listener;
+bool fails_at_exit = false;
 
 struct BoundsError : torch::PyTorchError {
   using PyTorchError::PyTorchError;
@@ -67,6 +68,12 @@ void turn_success_into_failure(int status, void* /*unused*/) {
   _exit(1);
 }
 
+// Handlers run in reverse order, and a compile in the background may have added some until now.
+void after_python() {
+  exit_without_detached_work();
+  if (fails_at_exit) on_exit(&turn_success_into_failure, nullptr);
+}
+
 }  // namespace
 
 void bind_errors(py::module_& m) {
@@ -82,7 +89,8 @@ void bind_errors(py::module_& m) {
     device::set_undo_listener(&tell_optimizers);
   });
   m.def("failed_to_launch", &failed_to_launch, py::call_guard<py::gil_scoped_release>());
-  m.def("fail_at_exit", [] { on_exit(&turn_success_into_failure, nullptr); });
+  m.def("fail_at_exit", [] { fails_at_exit = true; });
+  require(Py_AtExit(&after_python) == 0, "Python has no room for another function to call at exit");
   set_interruption_check(&run_signal_handlers);
   py::register_local_exception_translator(&translate);
 }

@@ -43,6 +43,21 @@ py::tuple compile_for(const std::string& libtpu, const std::string& topology,
                         executable.cost_analysis());
 }
 
+auto take_planned_programs() {
+  std::vector<std::tuple<std::string, size_t, hlo::Dims>> programs;
+  for (runtime::Source& source : execution::take_planned_programs())
+    programs.emplace_back(std::move(source.text), source.arguments, source.replicas);
+  return programs;
+}
+
+bool precompile(const std::string& libtpu, const std::string& topology, const std::string& folder,
+                const std::string& text, size_t arguments, const hlo::Dims& replicas) {
+  auto job = in_background(
+      [=] { return runtime::precompile(libtpu, topology, folder, {text, arguments, replicas}); });
+  wait_interruptibly(job);
+  return job.get();
+}
+
 }  // namespace
 
 void bind_estimates(py::module_& m) {
@@ -54,6 +69,12 @@ void bind_estimates(py::module_& m) {
   m.def("end_dry_run", &execution::end_dry_run, without_gil);
   m.def("end_dry_step", &end_dry_step, without_gil);
   m.def("compile_for", &compile_for);
+  m.def(
+      "begin_planning",
+      [](const std::string& topology) { execution::begin_planning(ops::tpu_target(topology)); },
+      without_gil);
+  m.def("take_planned_programs", &take_planned_programs, without_gil);
+  m.def("precompile", &precompile, without_gil);
 }
 
 }  // namespace torch_tpu

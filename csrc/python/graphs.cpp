@@ -2,6 +2,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "device/bridge.h"
+#include "execution/bookkeeping.h"
 #include "graph/lowering.h"
 #include "graph/pipeline.h"
 #include "python/bindings.h"
@@ -30,6 +31,14 @@ std::string pending_program(const at::Tensor& tensor) {
   return lowered.translation.builder().text(lowered.results);
 }
 
+// Whether it is computed afterwards.
+bool evaluate_on_host(const at::Tensor& tensor) {
+  const trace::Storage& storage = device::storage_of(tensor.storage());
+  runtime::Lock lock = runtime::global_lock();
+  return !storage.pending() ||
+         execution::evaluate_bookkeeping(lock, trace::ArrayRef(storage.value()));
+}
+
 }  // namespace
 
 void bind_graphs(py::module_& m) {
@@ -46,6 +55,7 @@ void bind_graphs(py::module_& m) {
   m.def("split_around", &graph::split_around);
   m.def("first_position", [](const graph::Graph& of) { return of.nodes.front().position; });
   m.def("pending_graph", &pending_graph, without_gil);
+  m.def("evaluate_on_host", &evaluate_on_host, without_gil);
   m.def("pending_program", &pending_program, without_gil);
 }
 

@@ -6,6 +6,7 @@
 #include "device/autograd.h"
 #include "distributed/backend.h"
 #include "execution/buckets.h"
+#include "execution/dry_run.h"
 #include "execution/synchronization.h"
 #include "python/bindings.h"
 #include "runtime/runtime.h"
@@ -42,6 +43,8 @@ void bind_groups(py::module_& m) {
     return make_backend(rank, size, Group(size, channel, std::move(transport)));
   });
   m.def("make_stand_in", [](int rank, const hlo::Dims& devices) {
+    if (const runtime::Lock lock = runtime::global_lock(); execution::is_planning())
+      execution::has_process_group() = true;
     const auto size = static_cast<int>(devices.size());
     return make_backend(rank, size, Group(size, nullptr, standing_in(rank, devices)));
   });

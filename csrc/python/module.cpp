@@ -1,4 +1,5 @@
 // torch_tpu._C
+#include <ATen/Context.h>
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
@@ -20,8 +21,10 @@
 #include "execution/executor.h"
 #include "execution/recorder.h"
 #include "execution/synchronization.h"
+#include "execution/tiers.h"
 #include "execution/transfers.h"
 #include "python/bindings.h"
+#include "runtime/background.h"
 #include "runtime/runtime.h"
 
 namespace py = pybind11;
@@ -37,9 +40,13 @@ py::dict stats() {
   py::dict values;
   values["compiles"] = counters.compiles.load();
   values["compile_seconds"] = static_cast<double>(counters.compile_nanoseconds) / 1e9;
+  values["background_compiles"] = counters.background_compiles.load();
+  values["background_compile_seconds"] = static_cast<double>(counters.background_nanoseconds) / 1e9;
   values["disk_cache_hits"] = counters.disk_cache_hits.load();
   values["launches"] = counters.launches.load();
+  values["programs_in_parts"] = counters.parted_programs.load();
   values["host_syncs"] = counters.host_syncs.load();
+  values["host_evaluations"] = counters.host_evaluations.load();
   values["donated_buffers"] = counters.donated_buffers.load();
   values["padded_launches"] = counters.padded_launches.load();
   values["unfused_collectives"] = counters.unfused_collectives.load();
@@ -56,9 +63,10 @@ void reset_stats() {
   runtime::Stats& counters = runtime::stats();
   for (auto* counter :
        {&counters.compiles, &counters.compile_nanoseconds, &counters.disk_cache_hits,
-        &counters.launches, &counters.host_syncs, &counters.donated_buffers,
-        &counters.padded_launches, &counters.useful_flops, &counters.padding_flops,
-        &counters.unfused_collectives}) {
+        &counters.launches, &counters.host_syncs, &counters.host_evaluations,
+        &counters.donated_buffers, &counters.padded_launches, &counters.useful_flops,
+        &counters.padding_flops, &counters.unfused_collectives, &counters.background_compiles,
+        &counters.background_nanoseconds, &counters.parted_programs}) {
     *counter = 0;
   }
   device::reset_fallback_counts();
@@ -80,7 +88,8 @@ void bind_runtime(py::module_& m) {
       .def_readwrite("local_ranks", &Settings::local_ranks)
       .def_readwrite("cache_dir", &Settings::cache_dir)
       .def_readwrite("cache_bytes", &Settings::cache_bytes)
-      .def_readwrite("dump_dir", &Settings::dump_dir);
+      .def_readwrite("dump_dir", &Settings::dump_dir)
+      .def_readwrite("quick_compiles", &Settings::quick_compiles);
 
   m.def("set_starter", &Runtime::set_starter);
   m.def(
@@ -120,6 +129,15 @@ void bind_runtime(py::module_& m) {
   m.def("take_undone_steps", &runtime::take_undone);
   m.def("forget_sizes", &execution::forget_sizes, WithoutGil());
   m.def("forget_programs", &execution::forget_programs, WithoutGil());
+  m.def("await_background_compiles", &runtime::await_background_compiles, WithoutGil());
+  execution::set_determinism_query([] { return at::globalContext().deterministicAlgorithms(); });
+  py::enum_<execution::Choice>(m, "Choice")
+      .value("as_needed", execution::Choice::AsNeeded)
+      .value("always", execution::Choice::Always)
+      .value("never", execution::Choice::Never);
+  m.def("set_parting", [](execution::Choice choice) { execution::parting() = choice; });
+  m.def("set_host_evaluation",
+        [](execution::Choice choice) { execution::host_evaluation() = choice; });
   m.def("stats", &stats);
   m.def("reset_stats", &reset_stats);
   m.attr("LAUNCH_BLOCKING") = static_cast<int>(runtime::EagerMode::DeferNeverAndLaunchBlocking);

@@ -52,6 +52,9 @@ void bind_watching(py::module_& m) {
       .def_readonly("shapeless_hash", &Event::shapeless_hash)
       .def_readonly("training", &Event::training)
       .def_readonly("padded", &Event::padded)
+      .def_readonly("is_part", &Event::is_part)
+      .def_readonly("is_changing", &Event::is_changing)
+      .def_readonly("is_too_long", &Event::is_too_long)
       .def_readonly("ops", &Event::ops)
       .def_readonly("kernels", &Event::kernels);
 

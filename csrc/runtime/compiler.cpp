@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdlib>
 #include <fstream>
 #include <iostream>
 #include <iterator>
@@ -21,11 +20,8 @@
 namespace torch_tpu::runtime {
 namespace {
 
-// With excess precision, a 16-bit result would depend on where a segment ends.
-const pjrt::Options kCommonOptions{{"xla_allow_excess_precision", false}};
-
 pjrt::Options client_compile_options(const pjrt::Client& client, const Settings& settings) {
-  pjrt::Options options = kCommonOptions;
+  pjrt::Options options = common_options();
   options.insert(options.end(), settings.compile_options.begin(), settings.compile_options.end());
   if (client.platform_name() == "cpu")
     std::ranges::copy(pjrt::cpu_compile_options(), std::back_inserter(options));
@@ -62,11 +58,6 @@ class LongCompileNotice {
   std::thread thread_;
 };
 
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value == nullptr ? "" : value;
-}
-
 pjrt::MemoryUse memory_of(const pjrt::LoadedExecutable& loaded) {
   try {
     return loaded.executable().memory_use();
@@ -84,21 +75,15 @@ LoadedProgram::LoadedProgram(pjrt::LoadedExecutable loaded)
 
 LoadedProgram::~LoadedProgram() { stats().program_bytes -= memory.code; }
 
-std::string tpu_compile_options(const Source& source, pjrt::Options more) {
-  more.insert(more.end(), kCommonOptions.begin(), kCommonOptions.end());
-  return pjrt::compile_options(more, source.arguments > policy::kMostUntupledArguments,
-                               source.replicas);
-}
-
 Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
     : client_(client),
       on_tpu_(client.platform_name() == "tpu"),
       on_cpu_(client.platform_name() == "cpu"),
-      options_(on_tpu_ ? kCommonOptions : client_compile_options(client, settings)),
+      options_(on_tpu_ ? common_options() : client_compile_options(client, settings)),
       tpu_options_(settings.tpu_compile_options),
       dump_dir_(settings.dump_dir) {
   const std::string kind = client.device_kind(client.devices()[0]);
-  target_.uses_eigen = target_.rounds_correctly = on_cpu_;
+  target_.uses_eigen = target_.rounds_correctly = target_.reorders_windows = on_cpu_;
   if (on_tpu_) target_ = ops::tpu_target(kind);
   if (!settings.rehearsal_topology.empty()) {
     target_ = ops::tpu_target(settings.rehearsal_topology);
@@ -106,24 +91,24 @@ Compiler::Compiler(const pjrt::Client& client, const Settings& settings)
     rehearsal_.emplace(pjrt::Plugin::load(settings.rehearsal_plugin), settings.rehearsal_topology);
   }
   target_.has_host_memory = !on_cpu_;
-  // A flag that the user has set stays as it is.
-  const std::string flags = environment("LIBTPU_INIT_ARGS") + ' ' + environment("XLA_FLAGS") + ' ';
-  for (const auto& [name, value] : target_.overlap_options) {
-    if (on_tpu_ && flags.find(name + '=') == flags.npos && flags.find(name + ' ') == flags.npos)
-      overlap_options_.emplace_back(name, value);
-  }
+  if (on_tpu_) overlap_options_ = overlap_options(target_);
+  // A rehearsal is of the final code, and a level that the user has set leaves nothing to choose.
+  has_tiers_ = settings.quick_compiles && (on_tpu_ || on_cpu_) && !rehearsal_ &&
+               user_flags().find("optimization_level") == std::string::npos;
   if (settings.cache_dir.empty()) return;
   // One program compiles to different code for two slices of the same chip. The CPU plugin's
   // topology is only its number of devices, on which no code depends.
   const std::string slice = on_cpu_ ? "" : client.topology();
   std::string identity = str(client.plugin().build(), '\n', client.platform_version(), '\n', kind,
                              '\n', Digest().add(slice).hex(), '\n', processor_features(), '\n',
-                             pjrt::compile_options(options_, false, {}), '\n',
-                             environment("XLA_FLAGS"), '\n', environment("LIBTPU_INIT_ARGS"), '\n');
+                             pjrt::compile_options(options_, false, {}), '\n', user_flags());
   // An entry then also says that this libtpu accepted the program for this chip.
   if (rehearsal_)
     identity += str(rehearsal_->plugin().build(), '\n', settings.rehearsal_topology, '\n');
   cache_.emplace(settings.cache_dir, settings.cache_bytes, identity);
+  if (on_tpu_ && !rehearsal_)
+    precompiled_.emplace(settings.cache_dir, settings.cache_bytes, client.plugin(), target_.chip,
+                         slice);
 }
 
 std::string Compiler::text_for_plugin(const std::string& text) const {
@@ -132,9 +117,9 @@ std::string Compiler::text_for_plugin(const std::string& text) const {
 
 pjrt::LoadedExecutable Compiler::compile_afresh(const Source& source,
                                                 const std::string& text) const {
-  const LongCompileNotice notice;
   if (rehearsal_) rehearsal_->compile(source.text, tpu_compile_options(source, tpu_options_));
-  if (!source.replicas.empty() && !overlap_options_.empty() && !overlap_refused_) {
+  if (!source.replicas.empty() && source.tier == Tier::Final && !overlap_options_.empty() &&
+      !overlap_refused_) {
     pjrt::Options options = tpu_options_;
     options.insert(options.end(), overlap_options_.begin(), overlap_options_.end());
     try {
@@ -152,12 +137,16 @@ pjrt::LoadedExecutable Compiler::compile_afresh(const Source& source,
       return plain;
     }
   }
-  return client_.compile(text, on_tpu_ ? tpu_compile_options(source, tpu_options_)
-                                       : pjrt::compile_options(options_, false, source.replicas));
+  if (on_tpu_) return client_.compile(text, tpu_compile_options(source, tpu_options_));
+  pjrt::Options options = options_;
+  if (source.tier == Tier::Quick)
+    std::ranges::copy(pjrt::quick_cpu_compile_options(text), std::back_inserter(options));
+  return client_.compile(text, pjrt::compile_options(options, false, source.replicas));
 }
 
 pjrt::LoadedExecutable Compiler::compile_interruptibly(const Source& source,
                                                        const std::string& text) const {
+  const LongCompileNotice notice;
   if (!interruptible()) return compile_afresh(source, text);
   auto resumed = interrupted_.extract(source);
   auto job = resumed ? std::move(resumed.mapped())
@@ -171,25 +160,53 @@ pjrt::LoadedExecutable Compiler::compile_interruptibly(const Source& source,
   return job.get();
 }
 
-std::shared_ptr<const LoadedProgram> Compiler::compile(const Source& source) const {
+void Compiler::dump(const Source& source) const {
   if (!dump_dir_.empty())
     graph::write_dump(str(dump_dir_, '/', Digest().add(source.text).hex(), ".mlir"), source.text);
-  const std::string text = text_for_plugin(source.text);
+}
+
+std::string Compiler::cache_key(const Source& source, const std::string& text) const {
   std::string key = text + join(source.replicas);
   if (!source.replicas.empty()) key += pjrt::compile_options(overlap_options_, false, {});
-  if (const auto saved = cache_ ? cache_->find(key) : std::nullopt) {
-    try {
-      auto program = std::make_shared<LoadedProgram>(client_.load(*saved));
-      ++stats().disk_cache_hits;
-      return program;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a bad entry costs only a compile
-    }
+  return source.tier == Tier::Quick ? key + "quick" : key;
+}
+
+std::shared_ptr<const LoadedProgram> Compiler::load_cached(const Source& source,
+                                                           const std::string& key) const {
+  auto saved = cache_ ? cache_->find(key) : std::nullopt;
+  if (!saved && precompiled_) saved = precompiled_->find(source);
+  try {
+    return saved ? std::make_shared<LoadedProgram>(client_.load(*saved)) : nullptr;
+  } catch (const Error&) {
+    return nullptr;  // a bad entry costs only a compile
+  }
+}
+
+std::shared_ptr<const LoadedProgram> Compiler::find_cached(const Source& source) const {
+  auto program =
+      cache_ ? load_cached(source, cache_key(source, text_for_plugin(source.text))) : nullptr;
+  if (!program) return nullptr;
+  dump(source);
+  ++stats().disk_cache_hits;
+  return program;
+}
+
+std::shared_ptr<const LoadedProgram> Compiler::compile(const Source& source,
+                                                       Awaited awaited) const {
+  const bool waits = awaited == Awaited::Yes;
+  if (waits) dump(source);
+  const std::string text = text_for_plugin(source.text);
+  const std::string key = cache_key(source, text);
+  if (auto program = load_cached(source, key)) {
+    if (waits) ++stats().disk_cache_hits;
+    return program;
   }
 
   const auto start = std::chrono::steady_clock::now();
-  pjrt::LoadedExecutable executable = compile_interruptibly(source, text);
-  ++stats().compiles;
-  stats().compile_nanoseconds +=
+  pjrt::LoadedExecutable executable =
+      waits ? compile_interruptibly(source, text) : compile_afresh(source, text);
+  ++(waits ? stats().compiles : stats().background_compiles);
+  (waits ? stats().compile_nanoseconds : stats().background_nanoseconds) +=
       std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
 
   try {
@@ -201,6 +218,7 @@ std::shared_ptr<const LoadedProgram> Compiler::compile(const Source& source) con
 
 std::string Compiler::refusal(const Source& source) const {
   try {
+    const LongCompileNotice notice;
     compile_afresh(source, text_for_plugin(source.text));
     return {};
   } catch (const Error& error) {

@@ -1,4 +1,5 @@
-// What the tools that explain a run are told. While none is watching, that is only compiles.
+// What the tools that explain a run are told. While none is watching, that is only compiles and
+// warnings.
 #pragma once
 
 #include <atomic>
@@ -18,11 +19,14 @@ struct Event {
     std::string constants;
   };
 
-  std::string kind;  // compile, launch, run, transfer, wait, fallback or placeholder
+  std::string kind;  // compile, launch, run, transfer, wait, fallback, placeholder or warning
   std::string name;
   int64_t start = 0, end = 0;   // nanoseconds of the system's clock
   uint64_t shapeless_hash = 0;  // of a program
   bool training = false, padded = false;
+  bool is_part = false;  // of a compile
+  /// Of a launch in parts: whether its loop keeps changing, or it is too long.
+  bool is_changing = false, is_too_long = false;
   std::vector<Op> ops;  // of a program that is new to the watcher
   std::vector<std::pair<ops::KernelChoice, int>>
       kernels;  // of the same, and how often each is made

@@ -16,6 +16,7 @@ std::optional<Error> Queue::Work::wait() const {
     }
     if (flag_copied) flag_copied.wait();
     done.wait();
+    for (const pjrt::Event& each : earlier) each.wait();
   } catch (const Error& error) {
     if (error.kind() == Error::Kind::Distributed) throw;
     return Error(error.kind(), str(*name, " failed on the device: ", error.what()));
@@ -116,9 +117,13 @@ Queue::Completion Queue::completion() {
     ~Countdown() { time.set_value(std::chrono::steady_clock::now()); }
   };
   const auto countdown = std::make_shared<Countdown>();
+  const auto await = [&](const pjrt::Event& event) {
+    if (!event.ready()) event.on_ready([countdown] {});
+  };
   const std::scoped_lock lock(mutex_);
   for (const auto& work : in_flight_) {
-    if (!work->done.ready()) work->done.on_ready([countdown] {});
+    for (const pjrt::Event& each : work->earlier) await(each);
+    await(work->done);
   }
   return countdown->time.get_future();
 }

@@ -30,6 +30,8 @@ class Queue {
     /// These optimizer steps have written nothing if one of the first `step_faults` is found.
     std::vector<StepTicket> steps;
     int32_t step_faults = 0;
+    /// Of work in several launches, those in front of `done`.
+    std::vector<pjrt::Event> earlier;
   };
 
   /// Gives one more than the task's number.

@@ -17,7 +17,8 @@ namespace torch_tpu::runtime {
 struct Stats {
   std::atomic<int64_t> compiles, compile_nanoseconds, disk_cache_hits, launches, host_syncs,
       donated_buffers, pending_nodes, buffer_bytes, valueless_bytes, padded_launches, useful_flops,
-      padding_flops, program_bytes, unfused_collectives;
+      padding_flops, program_bytes, unfused_collectives, background_compiles,
+      background_nanoseconds, parted_programs, host_evaluations;
 };
 
 Stats& stats();

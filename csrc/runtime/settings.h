@@ -23,6 +23,7 @@ struct Settings {
   std::string cache_dir;  // empty for no disk cache
   int64_t cache_bytes = 0;
   std::string dump_dir;
+  bool quick_compiles = false;
 };
 
 }  // namespace torch_tpu::runtime

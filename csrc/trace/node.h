@@ -32,6 +32,7 @@ struct Array {
     pjrt::Buffer buffer;  // dropped when memory runs out, unless a launch shares it
   };
   std::shared_ptr<Repadded> repadded;  // the same value, as the last program needed it
+  std::shared_ptr<const std::vector<std::byte>> host_copy;  // as in execution/host_copies.h
   std::shared_ptr<const Error> error;
   std::shared_ptr<Recipe> recipe;  // of a small phantom, as in execution/recipe.h
 

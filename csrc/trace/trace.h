@@ -107,6 +107,8 @@ class Trace : public std::enable_shared_from_this<Trace> {
   uint64_t unverified_until = 0;
   /// Those below this number have been waited for already.
   uint64_t verified_until = 0;
+  /// While one of its values is being read, the outputs that are to be fetched with it.
+  std::weak_ptr<std::vector<ArrayRef>> fetched;
   /// Of a deferred trace: set when its values turn out to be wanted.
   std::shared_ptr<bool> needs_all_outputs;
 

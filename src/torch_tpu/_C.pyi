@@ -27,6 +27,11 @@ class KernelMode:
     off: KernelMode
     interpret: KernelMode
 
+class Choice:
+    as_needed: Choice
+    always: Choice
+    never: Choice
+
 class Settings:
     plugin: str
     client_options: list[tuple[str, bool | int | str]]
@@ -41,9 +46,19 @@ class Settings:
     cache_dir: str
     cache_bytes: int
     dump_dir: str
+    quick_compiles: bool
 
 def add_chip(chip: Chip, overlap_options: dict[str, str], /) -> None: ...
 def set_undo_listener(listener: Callable[[], None], /) -> None: ...
+def set_parting(choice: Choice, /) -> None: ...
+def set_host_evaluation(choice: Choice, /) -> None: ...
+def evaluate_on_host(tensor: torch.Tensor, /) -> bool: ...
+def await_background_compiles() -> None: ...
+def begin_planning(topology: str, /) -> None: ...
+def take_planned_programs() -> list[tuple[str, int, list[int]]]: ...
+def precompile(
+    libtpu: str, topology: str, folder: str, text: str, arguments: int, replicas: Sequence[int], /
+) -> bool: ...
 def set_starter(starter: Callable[[], None]) -> None: ...
 def set_kernel_mode(mode: KernelMode, /) -> None: ...
 def set_kernel_maker(load: Callable[[], object], /) -> None: ...
@@ -176,6 +191,9 @@ class Event:
     shapeless_hash: int
     training: bool
     padded: bool
+    is_part: bool
+    is_changing: bool
+    is_too_long: bool
     ops: list[Op]
     kernels: list[tuple[KernelChoice, int]]
 

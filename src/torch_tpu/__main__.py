@@ -17,6 +17,7 @@ from torch_tpu._tools.check import check
 from torch_tpu._tools.doctor import checks, installation, kernels, runner
 from torch_tpu._tools.explain import explain
 from torch_tpu._tools.fit.job import ScriptError
+from torch_tpu._tools.precompile import QUIET_STEPS, precompile
 from torch_tpu._tools.report import Report
 from torch_tpu_autoload.chips import CHIPS
 
@@ -33,30 +34,58 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _ids(text: str) -> list[int]:
+    numbers = text.strip("[]").replace(",", " ").split()
+    if not all(number.isdecimal() for number in numbers):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 0,2,1,3")
+    return [int(number) for number in numbers]
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m torch_tpu", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose in {
         "explain": "run a script, and say why it is slow",
         "estimate": "say how a script's step would fit a TPU, without running it",
+        "precompile": "fill the disk cache with a script's programs for a TPU, without running it",
         "check": "run a script's ops beside the CPU, and stop at the first NaN or difference",
     }.items():
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         command.add_argument(
             "script", type=Path, help="its own arguments follow, after -- if they clash"
         )
-        if name == "estimate":
-            command.add_argument("--chip", type=_chips, default=["v5e"], help="such as v5e,v6e")
+        if name in ("estimate", "precompile"):
+            command.add_argument(
+                "--chip",
+                type=_chips,
+                default=["v5e"],
+                required=name == "precompile",
+                help="such as v5e,v6e",
+            )
             command.add_argument(
                 "--chips", type=_positive, help="for a torchrun script, the size of its slice"
             )
+        if name == "precompile":
+            command.add_argument(
+                "--quiet-steps",
+                type=_positive,
+                default=QUIET_STEPS,
+                help="stop after so many steps in a row have needed no new program",
+            )
+            command.add_argument(
+                "--device-ids",
+                type=_ids,
+                default=[],
+                help="of the ranks' devices, if those are out of order",
+            )
+        if name == "estimate":
             # Scripts have a --batch-size of their own.
             command.add_argument("--step-batch-size", type=_positive, help="the samples of a step")
             command.add_argument("--step-tokens", type=_positive, help="the tokens of a step")
             command.add_argument(
                 "--without-libtpu", action="store_false", dest="libtpu", help="skip its compiles"
             )
-        if name != "check":
+        if name in ("explain", "estimate"):
             command.add_argument("--html", type=Path, help="also write the report as a page")
             command.add_argument("--json", type=Path, help="also write the report as JSON")
     examination = commands.add_parser("doctor", help="check the installation")
@@ -136,6 +165,15 @@ def _estimate(args: argparse.Namespace) -> None:
     _show(report, args)
 
 
+def _precompile(args: argparse.Namespace) -> None:
+    script = functools.partial(_run, args)
+    for chip in args.chip:
+        try:
+            print(precompile(script, chip, args.chips, args.quiet_steps, args.device_ids))
+        except ScriptError as error:
+            sys.exit(str(error))
+
+
 def _examine(args: argparse.Namespace) -> bool:
     if not (args.full or args.only):
         return runner.quick()
@@ -162,6 +200,8 @@ def main() -> int:
         print(installation.describe_cache())
     elif args.command == "estimate":
         _estimate(args)
+    elif args.command == "precompile":
+        _precompile(args)
     elif args.command == "check":
         with check():
             _run(args)

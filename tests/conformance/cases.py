@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from conformance import bounded, foreach, modules, operators, optimizers
+from conformance import bounded, foreach, modules, on_host, operators, optimizers
 from conformance.expected import expected_failures
 from conformance.running import GROUP, LARGE_GROUP, run_trials
 from conformance.trial import Limit
@@ -33,10 +33,13 @@ class Case(NamedTuple):
     def run(self, limit, variants=0, most_seconds=None, stage="plugin"):
         """`limit` samples forward and backward, or all; `variants` in each of the other ways."""
         _C.forget_sizes()
+        _C.set_host_evaluation(_C.Choice.never)
         dtype = getattr(torch, self.dtype)
         limit = Limit(limit)
         if stage == "bounded":
             outcome = bounded.run(self.name, dtype, limit)
+        elif stage == "host":
+            outcome = on_host.run(self.name, dtype, limit, variants)
         elif stage == "traced":
             outcome = run_trials(operators.traced_trials(self.name, dtype, limit))
         else:

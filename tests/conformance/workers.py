@@ -25,7 +25,7 @@ QUICK_COMPILES = [
 
 
 def _serve(connection, environment, quick):
-    os.environ.update(environment)
+    os.environ.update(environment, TORCH_TPU_QUICK_COMPILES="0")
     # The strict plugin has no such options.
     if quick and os.environ["TORCH_TPU_PLATFORM"].endswith("strict_plugin.so"):
         flags = (f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILES)
@@ -33,6 +33,7 @@ def _serve(connection, environment, quick):
     import torch
 
     from conformance import running
+    from torch_tpu import _C
     from torch_tpu._runtime import config, plugins
 
     plugin = plugins.prepare_plugin(config.read())
@@ -40,6 +41,7 @@ def _serve(connection, environment, quick):
         plugin.compile_options.extend(QUICK_COMPILES if quick else [IN_ONE_PART])
     with mock.patch.object(plugins, "prepare_plugin", return_value=plugin):
         torch.tpu.init()
+    _C.set_parting(_C.Choice.never)  # an op's samples look like a loop that never settles
     torch.set_num_threads(1)
     running.PROGRESS_LISTENERS.append(lambda: connection.send(None))
     while job := connection.recv():

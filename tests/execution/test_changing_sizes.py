@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_like_cpu, assert_matches, count, script_result
+from support import DEVICE, assert_like_cpu, assert_matches, count, on_strict, script_result
 
 import torch_tpu
 
@@ -145,7 +145,7 @@ def test_an_index_is_checked_against_the_true_size():
     "exact_op",
     [
         lambda x: torch.fft.rfft(x, dim=0).real,
-        lambda x: F.interpolate(x.T[None], 7, mode="linear")[0].T,
+        lambda x: x * F.max_pool1d(x.T[None], len(x) - 4, 1, return_indices=True)[1].sum() / 99,
     ],
     ids=["takes no bounds", "has another structure for each size"],
 )
@@ -282,3 +282,112 @@ def test_random_sequences_of_ops(seed):
         batch = sizes.randint(5, 7) if seed % 2 else 5
         on_both(run, torch.randn(batch, sizes.randint(9, 30), 4), rtol=1e-3, atol=1e-3)
     assert count("padded_launches") > 0
+
+
+def with_gradient(function):
+    def program(x):
+        y = function(x.requires_grad_())
+        weights = torch.arange(y.numel(), device=y.device).view_as(y).remainder(5)
+        return y, torch.autograd.grad((y * weights).sum(), x)
+
+    return program
+
+
+IMAGES = [(11, 14), (13, 9), (17, 12), (10, 19), (21, 15), (12, 22), (15, 13), (19, 17)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "nearest"},
+        {"mode": "nearest-exact"},
+        {"mode": "bilinear"},
+        {"mode": "bicubic", "align_corners": True},
+        {"mode": "bilinear", "antialias": True},
+    ],
+    ids=str,
+)
+def test_images_are_resized_from_and_to_any_size(options):
+    for number, (height, width) in enumerate(IMAGES * 2):
+        size = 7 + number % 3, 23 + number % 4
+        resize = with_gradient(lambda x, size=size: F.interpolate(x, size, **options))
+        on_both(resize, torch.randn(2, 3, height, width), rtol=1e-5, atol=1e-4)
+    assert count("padded_launches") >= 12
+    assert count("compiles") <= 8
+
+
+POOLINGS = [(2,), (3, 2, 1), (3, 1), (3, 2, 0, 1, True)]
+
+
+@pytest.mark.parametrize("arguments", POOLINGS, ids=str)
+def test_the_gradient_of_max_pooling_takes_any_size(arguments):
+    for height, width in IMAGES:
+        x = torch.randint(3, (2, 3, height, width)).float()
+        x[0, 0] = -math.inf
+        on_both(with_gradient(lambda x: F.max_pool2d(x, *arguments).clamp(min=-1)), x)
+    assert count("padded_launches") >= 4
+
+
+def test_the_same_in_the_tpus_form():
+    """XLA's older emitters for the CPU keep to a window's order."""
+    source = """
+        from execution import test_changing_sizes as tests
+        for arguments in tests.POOLINGS:
+            torch.tpu.reset_stats()
+            tests.test_the_gradient_of_max_pooling_takes_any_size(arguments)
+        """
+    on_strict(source, XLA_FLAGS="--xla_cpu_use_fusion_emitters=false")
+
+
+@pytest.mark.parametrize("columns", [lambda k: 50, lambda k: k + k % 7], ids=["fixed", "changing"])
+def test_topk_takes_any_k(columns):
+    for k in range(3, 40):
+        on_both(lambda x, k=k: tuple(x.topk(k)), torch.randn(2, columns(k)))
+    assert count("compiles") <= 6
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_packing_and_unpacking_take_any_lengths(batch_first):
+    rnn = torch.nn.utils.rnn
+
+    for _ in range(12):
+        lengths = torch.randint(1, 9, (5,))
+
+        def round_trip(x, lengths=lengths):
+            packed = rnn.pack_padded_sequence(x, lengths, batch_first, enforce_sorted=False)
+            doubled = packed._replace(data=packed.data.cumsum(0))
+            return rnn.pad_packed_sequence(doubled, batch_first, -2.5, total_length=10)[0]
+
+        x = torch.randn((5, 9, 3) if batch_first else (9, 5, 3))
+        on_both(with_gradient(round_trip), x, rtol=1e-5, atol=1e-4)
+    assert count("compiles") <= 5
+    with pytest.raises(RuntimeError, match="must be sorted"):
+        rnn.pack_padded_sequence(torch.ones(3, 2, device=DEVICE), [1, 3])
+
+
+def test_programs_that_differ_only_in_scalars_that_nothing_needs():
+    for length in range(3, 9):
+        x, table = torch.arange(length), torch.zeros(20).to(DEVICE)
+        index = x.to(DEVICE) + 2
+        (table * 2 if length % 2 else table).index_select(0, index)  # only its check is left
+        assert_matches(index, x + 2)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_padding_sequences_whichever_is_the_longest(batch_first, side):
+    def padded(*sequences):
+        leaves = [each.requires_grad_() for each in map(torch.clone, sequences)]
+        result = torch.nn.utils.rnn.pad_sequence(leaves, batch_first, -1.5, side)
+        return result, torch.autograd.grad(result.square().sum(), leaves)
+
+    for _ in range(30):
+        on_both(padded, *(torch.randn(length, 2) for length in torch.randint(2, 12, (4,)).tolist()))
+    assert count("compiles") <= 5
+    assert count("programs_in_parts") == 0
+
+
+def test_sequences_of_several_dtypes_are_padded_as_on_the_cpu():
+    on_both(
+        lambda *each: torch.nn.utils.rnn.pad_sequence(each), torch.arange(3), torch.randn(2) * 9
+    )

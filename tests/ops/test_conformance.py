@@ -71,6 +71,30 @@ def test_some_samples_as_constants_and_traced(name, stage, worker):
     assert outcome["trials"]["traced" if stage == "traced" else "forward"] > 0
 
 
+EVALUATED = """
+    argmax bitwise_right_shift cat clamp constant_pad_nd cummax cumsum div.floor_rounding flip
+    gather ge index_add log1p masked.amin nonzero_static permute pow remainder scatter_add sign
+    slice_scatter sort long var where
+    """
+
+
+def evaluated_cases():
+    for case in CASES:
+        kind = case.dtype in ("float32", "bfloat16", "int64", "uint8", "bool")
+        if case.database == "op" and kind and "*" not in expected_failures(case):
+            is_quick = case.name in EVALUATED.split()
+            yield pytest.param(
+                case, is_quick, id=str(case), marks=[] if is_quick else pytest.mark.full
+            )
+
+
+@pytest.mark.parametrize(("case", "is_quick"), list(evaluated_cases()))
+def test_samples_that_the_host_evaluates(case, is_quick, worker):
+    outcome = worker.run(case, {"limit": 40, "variants": 2, "stage": "host"})
+    assert outcome["failures"] == {}
+    assert outcome["trials"] or not is_quick
+
+
 def test_the_lists_name_what_exists():
     for failure in FAILURES:
         for name in failure.names.split():

@@ -155,9 +155,11 @@ void serve_clients(PJRT_Api& api) {
   });
   SERVE(TopologyDescription_Create,
         { give(args.topology, Topology::named({args.topology_name, args.topology_name_size})); });
+  SERVE(TopologyDescription_GetDeviceDescriptions,
+        { args.num_descriptions = object(args.topology).devices; });
   SERVE(TopologyDescription_Destroy, { destroy(args.topology); });
   SERVE(TopologyDescription_Serialize, {
-    give(args.serialized_topology, object(args.topology).name());
+    give(args.serialized_topology, object(args.topology).layout());
     lend_text(args.serialized_bytes, args.serialized_bytes_size, object(args.serialized_topology));
     args.serialized_topology_deleter = destroy;
   });

@@ -57,7 +57,8 @@ std::vector<std::future<void>> run_remote_replicas(const Program& program, const
   }
   if (remote.empty()) return {};
   require(client.devices.size() == 1, "the strict plugin's collectives need a process a device");
-  std::string own;
+  const std::string tier = program.is_quick ? "quick" : "final";
+  std::string own = tier;
   for (const Buffer* argument : arguments) {
     std::string bytes(argument->shape.bytes(), '\0');
     argument->contents()->value().read(std::as_writable_bytes(std::span(bytes)));
@@ -71,8 +72,10 @@ std::vector<std::future<void>> run_remote_replicas(const Program& program, const
   for (int64_t id : remote) {
     PJRT_Device* stand_in = client.inner.devices()[client.topology.other_order(id)];
     const std::string theirs = client.host.receive(name(id, device.id));
+    require(theirs.starts_with(tier), "the replicas run different tiers");
     std::vector<pjrt::Buffer> buffers;
-    for (const protobuf::Field& field : protobuf::fields(theirs)) {
+    for (const protobuf::Field& field :
+         protobuf::fields(std::string_view(theirs).substr(tier.size()))) {
       const Shape& shape = arguments[buffers.size()]->shape;
       require(std::ssize(field.bytes) == shape.bytes(), "the replicas run different programs");
       const pjrt::HostData source{std::span(field.bytes).data()};

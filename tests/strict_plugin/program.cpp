@@ -17,7 +17,7 @@ namespace {
 
 constexpr int64_t kLeastCodeBytes = 1'100'000;
 
-enum Serialized : uint8_t { kTopology = 1, kText, kInner, kDonated, kReplica };
+enum Serialized : uint8_t { kTopology = 1, kText, kInner, kDonated, kReplica, kQuick };
 
 std::vector<protobuf::Field> numbered(uint64_t number, std::string_view message) {
   std::vector<protobuf::Field> found = protobuf::fields(message);
@@ -40,6 +40,9 @@ struct CompileOptions {
       replicas.push_back(static_cast<int64_t>(id.value));
     require(last(4, build).value == std::max<size_t>(replicas.size(), 1),
             "every replica needs a device");
+    const uint64_t level = last(24, build).value;
+    is_quick = level == static_cast<uint64_t>(pjrt::Effort::O1);
+    require(level == 0 || is_quick, "libtpu has not been seen to take the level ", level);
     for (const auto& entry : numbered(7, proto)) {
       const std::string name(last(1, entry.bytes).bytes);
       require(!told_to_fail("option", name), "no such option, as STRICT_PLUGIN_FAIL asks: ", name);
@@ -52,7 +55,7 @@ struct CompileOptions {
     }
   }
 
-  bool tupled;
+  bool tupled, is_quick;
   std::vector<int64_t> replicas;
   pjrt::Options overrides = pjrt::cpu_compile_options();
 };
@@ -61,13 +64,19 @@ struct CompileOptions {
 
 std::shared_ptr<Program> Program::compile(const Topology& topology, const pjrt::Client* cpu,
                                           std::string_view text, std::string_view options) {
-  const CompileOptions given(options);
+  CompileOptions given(options);
   const Module module(text);
   check_rules(module, given.tupled);
-  while (held("compile", text)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  require(!told_to_fail("compile", text), "the compile failed, as STRICT_PLUGIN_FAIL asks");
+  for (const char* step : {"compile", given.is_quick ? "quick" : "final"}) {
+    while (held(step, text)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    require(!told_to_fail(step, text), "the compile failed, as STRICT_PLUGIN_FAIL asks");
+  }
+  if (given.is_quick)
+    std::ranges::copy(pjrt::quick_cpu_compile_options(text), std::back_inserter(given.overrides));
   auto program =
       std::make_shared<Program>(topology.name(), std::string(text), module.donated, given.replicas);
+  program->is_quick = given.is_quick;
+  if (given.is_quick) program->more_temporaries = number_setting("STRICT_PLUGIN_QUICK_MEMORY", 0);
   std::vector<int64_t> places;
   for (int64_t id : given.replicas) places.push_back(topology.other_order(id));
   if (words_of(module).contains("@tpu_custom_call")) {
@@ -93,11 +102,12 @@ std::shared_ptr<Program> Program::load(const Topology& topology, const pjrt::Cli
                                        std::string_view serialized) {
   auto program = std::make_shared<Program>(std::string(last(kTopology, serialized).bytes),
                                            std::string(last(kText, serialized).bytes));
-  require(program->topology_name == topology.name(),
+  require(Topology::named(program->topology_name).layout() == topology.layout(),
           "the executable was compiled for the topology ", program->topology_name, ", and not for ",
           topology.name());
   for (const protobuf::Field& field : protobuf::fields(serialized)) {
     if (field.number == kDonated) program->donated.push_back(static_cast<int64_t>(field.value));
+    if (field.number == kQuick) program->is_quick = true;
     if (field.number == kReplica) program->replicas.push_back(static_cast<int64_t>(field.value));
   }
   program->inner = cpu.load(last(kInner, serialized).bytes);
@@ -108,6 +118,7 @@ std::string Program::serialize() const {
   std::string bytes =
       protobuf::bytes_field(kTopology, topology_name) + protobuf::bytes_field(kText, text);
   if (inner) bytes += protobuf::bytes_field(kInner, inner.executable().serialize());
+  if (is_quick) bytes += protobuf::number_field(kQuick, 1);
   for (int64_t index : donated) bytes += protobuf::number_field(kDonated, index);
   for (int64_t id : replicas) bytes += protobuf::number_field(kReplica, id);
   return bytes;
@@ -116,6 +127,7 @@ std::string Program::serialize() const {
 pjrt::MemoryUse Program::memory() const {
   pjrt::MemoryUse use = inner ? inner.executable().memory_use() : pjrt::MemoryUse{};
   use.code = std::max(use.code, kLeastCodeBytes);
+  use.temporaries += more_temporaries;
   return use;
 }
 

@@ -28,6 +28,8 @@ class Program {
   std::vector<int64_t> replicas;
   /// Absent for a Mosaic kernel, which only a TPU compiles.
   pjrt::LoadedExecutable inner;
+  bool is_quick = false;
+  int64_t more_temporaries = 0;
 };
 
 }  // namespace torch_tpu::strict

@@ -25,6 +25,17 @@ Topology Topology::named(std::string_view name) {
 
 std::string Topology::name() const { return str(chip.topology_name, ':', shape); }
 
+std::string Topology::layout() const {
+  std::vector<int64_t> axes;
+  for (std::string_view length : split(shape, "x")) {
+    if (length != "1") axes.push_back(product_of(length, "x"));
+  }
+  // One host's chips stand in two rows.
+  if (const int64_t chips = devices / chip.devices; axes.size() == 1 && chips % 4 == 0)
+    axes = {2, chips / 2};
+  return str(chip.topology_name, axes);
+}
+
 int64_t Topology::memory_limit() const {
   return number_setting("STRICT_PLUGIN_MEMORY", chip.memory_bytes);
 }

@@ -22,6 +22,8 @@ struct Topology {
   static Topology named(std::string_view name);
 
   std::string name() const;
+  /// The same for all names of one slice.
+  std::string layout() const;
   int64_t memory_limit() const;
   /// The id of the device at each place of the slice, and the place of each id. Ids run backwards.
   int64_t other_order(int64_t number) const;

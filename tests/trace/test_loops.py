@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks import models
+from torch_tpu import _C
 
 
 def watch(step, steps):
@@ -48,6 +49,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("style", ["in place", "new tensors", "per sample", "second order"])
 def test_training_with_torch_func_settles(style):
+    _C.forget_programs()  # another style's may be the first part of this one's step
     model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4)).to(DEVICE)
     weights = {name: p.detach() for name, p in model.named_parameters()}
 

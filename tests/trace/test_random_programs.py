@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DEVICE, assert_matches
+from support import DEVICE, assert_matches, count, evaluating_on_host, in_parts
 
 
 def random_view(rng, x):
@@ -177,3 +177,17 @@ def test_two_threads_that_swap_their_programs(seed):
                 running.result()
         for program in programs:
             program.check()
+
+
+@pytest.mark.parametrize("seed", SEEDS[4:100])
+def test_the_same_in_parts(seed):
+    with in_parts():
+        test_two_threads_that_swap_their_programs(seed)
+    assert count("programs_in_parts") > 0
+
+
+@pytest.mark.parametrize("seed", SEEDS[:300])
+def test_the_same_with_the_host_evaluating(seed):
+    with evaluating_on_host():
+        test_two_threads_that_swap_their_programs(seed)
+    assert count("host_evaluations") > 0

@@ -139,19 +139,19 @@ LOWER("fractional_max_pool2d_backward", fractional_max_pool_backward<2>);
 LOWER("fractional_max_pool3d_backward", fractional_max_pool_backward<3>);
 
 template <size_t kAxes>
-Value max_pool_backward(Value grad, Value x, const Dims& kernel, const Dims& stride,
+Value max_pool_backward(Op& op, Value grad, Value x, const Dims& kernel, const Dims& stride,
                         const Dims& padding, const Dims& dilation, bool ceil_mode, Value indices) {
   if (x.numel() == 0) return x;
   if (x.rank() == kAxes + 1) {  // a TPU's select_and_scatter wants two axes that it does not pool
     const auto batched = [](Value v) { return reshape(v, concat({1}, v.dims())); };
-    return reshape(max_pool_backward<kAxes>(batched(grad), batched(x), kernel, stride, padding,
+    return reshape(max_pool_backward<kAxes>(op, batched(grad), batched(x), kernel, stride, padding,
                                             dilation, ceil_mode, batched(indices)),
                    x.dims());
   }
   const Window window =
       Pooling{kAxes, kernel, stride, padding, dilation}.window(x.dims(), ceil_mode);
   // select_and_scatter has no dilation, and libtpu does not emulate it in 64 bits.
-  if (product(window.dilations) > 1 || byte_size(x.dtype()) > 4)
+  if (product(window.dilations) > 1 || byte_size(x.dtype()) > 4 || op.target().reorders_windows)
     return from_indices<kAxes>(grad, x.type(), indices);
   return convert(select_and_scatter(widen(x), widen(grad), window,
                                     [](Value a, Value b) { return (a >= b) | is_nan(a); }),

@@ -1,4 +1,4 @@
-"""Says what a long estimate is doing, since silence looks like a hang."""
+"""Says what a long tool is doing, since silence looks like a hang."""
 
 import sys
 import threading
@@ -11,7 +11,8 @@ _EVERY_SECONDS = 5.0
 class Progress:
     """Within its block, writes `task` to stderr every few seconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, tool: str = "estimate") -> None:
+        self._tool = tool
         self.task = "starting"
         self._start = time.monotonic()
         self._done = threading.Event()
@@ -20,7 +21,9 @@ class Progress:
     def _report(self) -> None:
         while not self._done.wait(_EVERY_SECONDS):
             seconds = time.monotonic() - self._start
-            print(f"torch_tpu estimate, {seconds:.0f} s: {self.task}", file=sys.stderr, flush=True)
+            print(
+                f"torch_tpu {self._tool}, {seconds:.0f} s: {self.task}", file=sys.stderr, flush=True
+            )
 
     def __enter__(self) -> Self:
         self._thread.start()

@@ -21,6 +21,7 @@ class Settings:
     dump_hlo: bool
     forbid_fallback: bool
     launch_blocking: bool
+    quick_compiles: bool
     kernels: str
     #: The seconds for which starting the plugin waits for other processes.
     timeout: float
@@ -92,5 +93,6 @@ def read() -> Settings:
         dump_hlo=_choice("TORCH_TPU_DUMP_HLO", ["0", "1"], "0") == "1",
         forbid_fallback=_choice("TORCH_TPU_FALLBACK", ["warn", "error"], "warn") == "error",
         kernels=_choice("TORCH_TPU_KERNELS", ["auto", "off", "interpret"], "auto"),
+        quick_compiles=_choice("TORCH_TPU_QUICK_COMPILES", ["0", "1"], "1") == "1",
         launch_blocking=_choice("TORCH_TPU_LAUNCH_BLOCKING", ["0", "1"], "0") == "1",
     )

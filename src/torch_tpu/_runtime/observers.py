@@ -123,7 +123,10 @@ def _warn_of_recompiles(event: _C.Event, site: Site) -> None:
 def _deliver(events: list[_C.Event]) -> None:
     site = current()
     for event in events:
-        if event.kind == "compile":
+        if event.kind == "warning":
+            warnings.warn_explicit(f"torch_tpu: {event.name}", UserWarning, site.file, site.line)
+            continue
+        if event.kind == "compile" and not event.is_part:
             _warn_of_recompiles(event, site)
         for watch in list(_watches):
             if watch.listener is not None:

@@ -10,6 +10,8 @@ from torch_tpu import _C
 from torch_tpu._runtime import config, jobs, plugins, startup
 
 STAND_IN = "tpu_stand_in"
+#: The id of each rank's device in a stand-in group, where that is not the rank.
+STAND_IN_IDS: dict[int, int] = {}
 
 
 def _start_as_a_rank(store: dist.Store, rank: int, size: int, timeout: float) -> None:
@@ -57,8 +59,8 @@ def _create(options: Any, _own_options: Any) -> Any:
 
 
 def _create_stand_in(options: Any, _own_options: Any) -> Any:
-    devices = options.global_ranks_in_group or range(options.group_size)
-    return _C.make_stand_in(options.group_rank, devices)
+    ranks = options.global_ranks_in_group or range(options.group_size)
+    return _C.make_stand_in(options.group_rank, [STAND_IN_IDS.get(rank, rank) for rank in ranks])
 
 
 def register() -> None:

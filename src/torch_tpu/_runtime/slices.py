@@ -29,6 +29,14 @@ def topology_name(chip: str, devices: int = 1) -> str:
     return f"{CHIPS[chip].libtpu_names[0]}:{'x'.join(map(str, shape))}"
 
 
+def default_flags(environment: Mapping[str, str]) -> dict[str, str]:
+    # That barrier hangs when devices launch different programs. It is the one flag that TorchTPU
+    # and PyTorch/XLA both set.
+    if BARRIER_FLAG in (flags := environment.get("LIBTPU_INIT_ARGS", "")):
+        return {}
+    return {"LIBTPU_INIT_ARGS": f"{flags} --{BARRIER_FLAG}=false".strip()}
+
+
 def listed(environment: Mapping[str, str], name: str) -> list[str]:
     return environment.get(name, "").replace(",", " ").split()
 
@@ -128,11 +136,7 @@ def libtpu_settings(
     A given value stays if it fits one process a device. Kaggle and GKE preset some that describe
     one process a host, and in a job those are replaced.
     """
-    settings = {}
-    # That barrier hangs when devices launch different programs. It is the one flag that TorchTPU
-    # and PyTorch/XLA both set.
-    if BARRIER_FLAG not in (flags := environment.get("LIBTPU_INIT_ARGS", "")):
-        settings["LIBTPU_INIT_ARGS"] = f"{flags} --{BARRIER_FLAG}=false".strip()
+    settings = default_flags(environment)
     if job is None:
         return settings
     if "ALLOW_MULTIPLE_LIBTPU_LOAD" not in environment:

@@ -43,6 +43,7 @@ def _dump_hlo(native: _C.Settings) -> None:
     if not native.dump_dir:
         raise ValueError("TORCH_TPU_DUMP_HLO=1 needs a folder in TORCH_TPU_DUMP_DIR")
     native.cache_dir = ""
+    native.quick_compiles = False
     native.compile_options += [("xla_dump_to", os.path.join(native.dump_dir, "hlo"))]
     native.tpu_compile_options = [("xla_dump_to", os.path.join(native.dump_dir, "tpu_hlo"))]
     observers.start(observers.Watch(in_programs=True))
@@ -88,6 +89,7 @@ def _start(settings: config.Settings, job: Job | None) -> None:
     native.cache_dir = settings.cache_dir
     native.cache_bytes = _C.DISK_CACHE_BYTES
     native.dump_dir = settings.dump_dir
+    native.quick_compiles = settings.quick_compiles
     if settings.dump_hlo:
         _dump_hlo(native)
     _C.set_kernel_mode(getattr(_C.KernelMode, settings.kernels))

@@ -22,6 +22,7 @@ _REMEDIES = {
     "shape": "Give it one shape: pad it, or use drop_last=True.",
     "setting": "Keep it fixed, or pass a tensor where the op takes one.",
     "ops": "Run the same ops each time: use torch.where, not a Python branch or a growing list.",
+    "long": "Use nn.RNN, nn.LSTM or torch's scan, which are loops in one program.",
     "host sync": "Keep the values on the device, and read them once, after the loop.",
     "fallback": "Use another op, or take it out of the loop. The docs list the ops that do this.",
 }
@@ -62,6 +63,19 @@ def _change(before: list[_C.Op], after: list[_C.Op]) -> tuple[Site, str, str] | 
     return site, f"the program went from {len(before)} ops to {len(after)}, at {site.place}", "ops"
 
 
+def _variation(before: list[_C.Op], after: list[_C.Op]) -> str:
+    """The line whose number of calls differs most, or else the first difference."""
+    was, now = (
+        Counter((op.name, observers.sites[op.site].place) for op in ops if op.name not in _VIEWS)
+        for ops in (before, after)
+    )
+    if was == now:
+        change = _change(before, after)
+        return change[1] if change else "its ops take their operands from different places"
+    name, place = call = max(was | now, key=lambda each: abs(was[each] - now[each]))
+    return f"{name} at {place} ran {was[call]} time(s) in one step, and {now[call]} in the next"
+
+
 class Explanation(Report):
     """`findings` has the problems, the costliest first."""
 
@@ -73,6 +87,7 @@ class Explanation(Report):
         self._reads: dict[str, Finding] = {}
         self._last_by_hash: dict[int, list[_C.Op]] = {}
         self._compiled_at: dict[str, list[list[_C.Op]]] = {}
+        self._in_parts_at: dict[str, list[_C.Op]] = {}
         self._kernels: Counter[tuple[str, str, str]] = Counter()
         self._counts: Counter[str] = Counter()
         self._time: dict[str, float] = {}
@@ -97,9 +112,11 @@ class Explanation(Report):
         seconds = self._own_seconds(event)
         self._counts[event.kind] += 1
         self._time[event.kind] = self._time.get(event.kind, 0) + seconds
-        if event.kind == "compile":
+        if event.kind == "compile" and not event.is_part:
             self._compiled(event, site, seconds)
         elif event.kind == "launch":
+            if event.is_changing or event.is_too_long:
+                self._launched_in_parts(event, site, seconds)
             self._passes["backward"] += event.training
             if ops := event.ops:
                 self._last_by_hash.setdefault(event.shapeless_hash, ops)
@@ -128,6 +145,19 @@ class Explanation(Report):
             where, what, cause = change
             remedy = _REMEDIES["padded" if event.padded else cause]
             self._note(Finding("recompile", where.place, what, remedy), seconds, what)
+
+    def _launched_in_parts(self, event: _C.Event, site: Site, seconds: float) -> None:
+        ops = event.ops
+        if event.is_too_long:
+            what = f"{event.name} would take too long to compile, and is launched in parts"
+            self._note(Finding("long program", site.place, what, _REMEDIES["long"]), seconds)
+            return
+        before = self._in_parts_at.get(site.place) or self._compiled_at.get(site.place, [[]])[-1]
+        self._in_parts_at[site.place] = ops or before
+        what = "this loop never settles, so its steps are launched in parts"
+        if before and ops:
+            what += f": {_variation(before, ops)}"
+        self._note(Finding("changing program", site.place, what, _REMEDIES["ops"]), seconds)
 
     def _check_tiles(self, ops: list[_C.Op]) -> None:
         seen = {size for kind, _, size in self._found if kind == "tile padding"}

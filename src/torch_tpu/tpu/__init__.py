@@ -24,6 +24,7 @@ from torch_tpu.tpu._devices import (
     set_device,
     stats,
     synchronize,
+    wait_for_compiles,
 )
 from torch_tpu.tpu._modes import EagerMode, Precision, precision, set_eager_mode
 from torch_tpu.tpu._streams import (
@@ -117,6 +118,7 @@ __all__ = [
     "stats",
     "stream",
     "synchronize",
+    "wait_for_compiles",
 ]
 
 _lazy_init = startup.count_devices

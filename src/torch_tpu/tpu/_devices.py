@@ -108,6 +108,14 @@ def synchronize(device: Device = None) -> None:
     _C.synchronize(index_of(device))
 
 
+def wait_for_compiles() -> None:
+    """Runs all pending work, and waits until each program that has run twice has its final code."""
+    startup.start()
+    for index in range(_C.device_count()):
+        _C.synchronize(index)
+    _C.await_background_compiles()
+
+
 def stats() -> dict[str, Any]:
     """Counts of compiles, launches, host syncs and CPU fallbacks; docs/usage.md lists the keys."""
     return _C.stats()

@@ -59,6 +59,28 @@ def _folded_constants(device: str) -> torch.Tensor:
     return torch.cat([*results, nan.relu().isnan()])
 
 
+def _padded_images(device: str) -> torch.Tensor:
+    results = []
+    for size in (11, 13, 17, 14):
+        x = torch.randn(2, 3, size, size + 4).to(device).requires_grad_()
+        resized = nn.functional.interpolate(x, (size + 2, 12), mode="bilinear")
+        best = nn.functional.max_pool2d(resized, 2).flatten(1).topk(size - 8).values
+        results += [each.flatten().cpu() for each in (best, *torch.autograd.grad(best.sum(), x))]
+    return torch.cat(results)
+
+
+def _quick_code(device: str) -> torch.Tensor:
+    """The first two results are from the quick code, and the last from the final code."""
+    start, results = torch.randn(8, 8).to(device), []
+    for _ in range(3):
+        x = start
+        for _ in range(8):
+            x = (x @ start).tanh() / 4
+        results.append(x.cpu())
+        tpu.wait_for_compiles()
+    return torch.stack(results)
+
+
 def _guarded_writes(device: str) -> torch.Tensor:
     layer = nn.Linear(8, 4).to(device)
     optimizer = torch.optim.SGD(layer.parameters(), 0.5)
@@ -149,6 +171,8 @@ FORMS = {
     "a sliding window": _compared(_sliding_window, 2e-3),
     "narrow sums": _compared(_narrow_sums, 0),
     "even scatters": _compared(_even_scatters, 0),
+    "padded images": _compared(_padded_images, 1e-4),
+    "quick code": _compared(_quick_code, 1e-3),
     "offload": _compared(_offload, 0),
     "the profiler": _profile,
 }

@@ -52,7 +52,8 @@ def _seconds(step: Step, calls: int) -> float:
 
 def median_seconds(step: Step) -> float:
     tpu.synchronize()
-    _seconds(step, 1)  # it compiles
+    _seconds(step, 2)  # it compiles
+    tpu.wait_for_compiles()
     calls = max(round(_SECONDS / _seconds(step, 1)), 1)
     return statistics.median(_seconds(step, calls) for _ in range(_ROUNDS))
 

@@ -53,7 +53,7 @@ def _ddp_without_handshakes() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def standing_in(chip: str, chips: int) -> Iterator[None]:
+def standing_in(chip: str, chips: int, may_be_alone: bool = False) -> Iterator[None]:
     """Every group that the block makes is a stand-in, and is gone afterwards."""
     ranks, made = chips * CHIPS[chip].devices, []
 
@@ -88,7 +88,7 @@ def standing_in(chip: str, chips: int) -> Iterator[None]:
         finally:
             if made and dist.is_initialized():
                 dist.destroy_process_group()
-    if not made and ranks > 1:
+    if not (made or may_be_alone) and ranks > 1:
         raise ScriptError(
             f"With --chips {chips} the script must call init_process_group or init_device_mesh, "
             "and it did not. Leave --chips out to estimate it on one chip."

@@ -28,7 +28,7 @@ class Recorded(NamedTuple):
     tokens: Tokens
 
 
-class _Enough(BaseException):
+class Enough(BaseException):
     """Ends the script. Its own handlers do not catch this."""
 
 
@@ -51,7 +51,7 @@ class _Steps:
         self._count += 1
         self._last, self._is_steady = step, step.repeats(self._last) and self._count > 2
         if self._is_steady or self._count == MOST_STEPS:
-            raise _Enough
+            raise Enough
         self._tell(self._count + 1)
 
     def after_update(self, optimizer: Any, *_: Any) -> None:
@@ -79,11 +79,11 @@ class _Steps:
 
 
 @contextlib.contextmanager
-def _stopping_at_a_save(in_a_job: bool) -> Iterator[None]:
+def stopping_at_a_save(in_a_job: bool) -> Iterator[None]:
     """The model is not computed, so a checkpoint would hold zeros."""
 
     def stop(*_: Any, **__: Any) -> None:
-        raise _Enough
+        raise Enough
 
     savers: list[tuple[Any, str]] = [(torch, "save")]
     if importlib.util.find_spec("safetensors"):
@@ -125,10 +125,10 @@ def record(
             stack.enter_context(job.standing_in(chip, chips))
             stack.enter_context(register_module_forward_hook(steps.counting.after_module))
         stack.enter_context(register_optimizer_step_post_hook(steps.after_update))
-        stack.enter_context(_stopping_at_a_save(bool(chips)))
+        stack.enter_context(stopping_at_a_save(bool(chips)))
         steps.end_step = stack.enter_context(dry_run(chip, watch))
         try:
             alive = script()  # noqa: F841 (its tensors are still to be computed)
-        except _Enough:
+        except Enough:
             return steps.finish()
         return steps.finish()

@@ -119,7 +119,8 @@ def test_fine_tuning_on_ragged_batches(layers, width):
     model = bert(num_hidden_layers=layers, hidden_size=width, intermediate_size=4 * width)
     assert_matches(fine_tune(model, DEVICE, 200), fine_tune(model, "cpu", 200), rtol=1e-3, atol=0)
     assert count("compiles") <= 15
-    assert count("padded_launches") > 380
+    assert count("padded_launches") > 190
+    assert count("host_evaluations") > 190  # the check of each mask
     assert count("padding_flops") <= 0.35 * count("useful_flops")
 
 

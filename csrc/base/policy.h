@@ -19,6 +19,9 @@ inline constexpr size_t kFewestForwardNodes = 4, kMostBackwardNodesPerNode = 8;
 inline constexpr size_t kLongLoop = 16384;
 /// Its parts then have at least this many nodes.
 inline constexpr size_t kLongLoopChunk = 1024;
+/// A tensor of up to so many parts may hold the keys and values of a model's layers, and going
+/// through them is then no loop.
+inline constexpr int64_t kMostStackedLayers = 256;
 /// Compiled graphs that use nothing again are cut once they hold this many ops.
 inline constexpr size_t kHeavyCaptures = 8192;
 /// Anything is cut here, which bounds the host's memory and a compile's time.
@@ -138,6 +141,17 @@ inline constexpr int64_t kMostSummedTerms = int64_t{1} << 20;
 /// Queries, and keys, from which attention has its mask read and goes to a kernel. In Tokamax's
 /// timings the kernel is 1 to 2.5 times as fast as plain XLA there, and they have none below.
 inline constexpr int64_t kFewestKernelTokens = 512;
+/// Up to this many queries, attention under a mask skips the ends of the keys that none of them
+/// sees.
+inline constexpr int64_t kMostDecodedQueries = 8;
+/// It then takes at least so many keys at a time, and more until they have so many bytes. A trip of
+/// a loop costs microseconds, in which a TPU reads megabytes.
+struct KeyBlock {
+  int64_t keys, bytes;
+};
+inline constexpr KeyBlock kKeyBlock{64, 256 << 10}, kKeyBlockOnMatrixUnits{512, 8 << 20};
+/// The paged kernel keeps its table in the core's scalar memory, of which this is half.
+inline constexpr int64_t kMostPageTableEntries = 1 << 17;
 /// Rows from which a grouped product goes to a kernel: its smallest tile.
 inline constexpr int64_t kFewestKernelRows = 128;
 /// The numbers in a mask, such as a window's width, become part of its program. After this many

@@ -45,11 +45,7 @@ void fetch_inputs(Lock& lock, const std::vector<ArrayRef>& inputs, int device) {
   for (const ArrayRef& input : inputs)
     Runtime::get().device(device).queue.share(input->provenance, caller());
   ++stats().host_syncs;
-  {
-    const Unlocked unlocked(lock);
-    report_faults(device, &inputs[0]->buffer);
-  }
-  fetch(lock, inputs);
+  fetch(lock, device, inputs);
 }
 
 }  // namespace

@@ -53,8 +53,9 @@ class DryRun : public Executor {
     return true;
   }
 
+  void begin_step() { placeholders_ = 0; }
   std::vector<DryLaunch> take_launches() {
-    placeholders_ = 0;
+    begin_step();
     return std::exchange(launches_, {});
   }
 
@@ -109,7 +110,7 @@ class Planning final : public DryRun {
   }
 
   std::vector<Source> take_programs() {
-    take_launches();
+    begin_step();
     const std::scoped_lock lock(mutex_);
     return std::exchange(sources_, {});
   }

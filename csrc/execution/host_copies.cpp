@@ -1,6 +1,7 @@
 #include "execution/host_copies.h"
 
 #include "base/policy.h"
+#include "execution/launch.h"
 
 namespace torch_tpu::execution {
 
@@ -13,7 +14,7 @@ bool is_worth_fetching(const trace::Array& output) {
          output.written_to == nullptr && !output.producer->backward;
 }
 
-void fetch(trace::Lock& lock, std::span<const ArrayRef> arrays) {
+void fetch(trace::Lock& lock, int device, std::span<const ArrayRef> arrays) {
   const auto staging = std::make_shared<std::vector<Bytes>>();
   for (const ArrayRef& array : arrays) {
     const hlo::Type& type = *array->type;
@@ -22,6 +23,7 @@ void fetch(trace::Lock& lock, std::span<const ArrayRef> arrays) {
   }
   {
     const trace::Unlocked unlocked(lock);
+    report_faults(device, &arrays[0]->buffer);
     std::vector<pjrt::Event> copies;
     try {
       for (size_t i = 0; i < arrays.size(); ++i) {

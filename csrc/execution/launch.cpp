@@ -161,10 +161,10 @@ void flush_in_passing(Lock& lock, Trace& trace, size_t position) {
   }
 }
 
-void report_faults(int device_index, const pjrt::Buffer* wanted) {
+void report_faults(int device_index, const pjrt::Buffer* wanted, uint64_t until) {
   Device& device = Runtime::get().device(device_index);
   try {
-    device.queue.report(wanted);
+    device.queue.report(wanted, until);
   } catch (const FailedLaunch& error) {
     Lock lock = global_lock();
     const std::shared_ptr<Trace> trace = Trace::of_this_thread(device_index);

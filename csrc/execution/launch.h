@@ -16,7 +16,7 @@ void flush_in_passing(Lock& lock, Trace& trace, size_t position);
 
 /// As Queue::report, for a read. An error is thrown only once, so the update that it would have
 /// stopped is undone now. Call it without the lock.
-void report_faults(int device, const pjrt::Buffer* wanted);
+void report_faults(int device, const pjrt::Buffer* wanted, uint64_t until = UINT64_MAX);
 
 /// Launches what it takes for `array` to have a buffer or an error.
 void materialize(Lock& lock, const ArrayRef& array);

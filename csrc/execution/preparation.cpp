@@ -132,7 +132,8 @@ Prepared prepare_in_parts(Lock& lock, const Segment& segment, const Settling::Ju
 
 // Parts round differently from a whole program, and the ranks of a job must keep equal weights.
 bool may_be_in_parts(Executor& executor, const Segment& segment) {
-  return executor.parts() != nullptr && !(has_process_group() && segment.updates_parameters());
+  return executor.parts() != nullptr && !shapes_are_fixed() &&
+         !(has_process_group() && segment.updates_parameters());
 }
 
 }  // namespace
@@ -151,7 +152,7 @@ Prepared prepare(Lock& lock, const Segment& segment, const Device& device, bool 
       return {.splits = {segment.nodes[segment.nodes.size() / 2]->position}};
   }
   const std::shared_ptr<Program> program = new_program(programs, segment);
-  const bool exact = programs.deserves_exact_code(segment);
+  const bool exact = shapes_are_fixed() || programs.deserves_exact_code(segment);
   const Job job{.executor = executor,
                 .program = program,
                 .graph = to_graph(segment, program->outputs),

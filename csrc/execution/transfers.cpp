@@ -100,7 +100,7 @@ void upload(Storage& storage, const hlo::Type& type, const pjrt::HostData& sourc
   storage.assign(value.get());
 }
 
-void download(Storage& storage, std::byte* destination) {
+void download(Storage& storage, std::byte* destination, LaterWork later) {
   Capture::forbid("reads a value from the device");
   const EventScope events("wait", "read");
   Lock lock = global_lock();
@@ -112,20 +112,17 @@ void download(Storage& storage, std::byte* destination) {
   ArrayRef value = launched_value(lock, storage);
   if (value) value = Executor::current()->readable(storage, std::move(value));
   const auto staged = storage.staged;
-  if (!aside) launch_checks(lock, storage.device());
+  const bool is_behind = later == LaterWork::GoesOn;
+  if (!aside && !is_behind) launch_checks(lock, storage.device());
   if (fetched && std::ranges::any_of(
                      *fetched, [&](const ArrayRef& each) { return each.get() != value.get(); })) {
-    const std::vector<ArrayRef> arrays = std::exchange(*fetched, {});
-    {
-      const Unlocked unlocked(lock);
-      report_faults(storage.device(), &arrays[0]->buffer);
-    }
-    fetch(lock, arrays);
+    fetch(lock, storage.device(), std::exchange(*fetched, {}));
   }
   const auto copy = value ? value->host_copy : staged;
+  const uint64_t until = is_behind && value ? value->provenance.until : UINT64_MAX;
 
   const Unlocked unlocked(lock);
-  report_faults(storage.device(), value ? &value->buffer : nullptr);
+  report_faults(storage.device(), value ? &value->buffer : nullptr, until);
   if (value && !copy && value->type->bytes() == storage.bytes()) {
     read(*value.get(), {destination, static_cast<size_t>(storage.bytes())});
     return;

@@ -12,8 +12,12 @@ void transfer(trace::Storage& to, trace::Storage& from);
 /// Gives a storage the host's elements, of which `type` covers all.
 void upload(trace::Storage& storage, const hlo::Type& type, const pjrt::HostData& source);
 
+/// What a read does about the work that came after its value's launch.
+enum class LaterWork : uint8_t { IsChecked, GoesOn };
+
 /// Waits for all of a storage's bytes. Throws the errors that earlier work has found.
-void download(trace::Storage& storage, std::byte* destination);
+void download(trace::Storage& storage, std::byte* destination,
+              LaterWork later = LaterWork::IsChecked);
 
 /// Launches what a storage's value needs, and throws as `download` does. It reads nothing.
 void settle(trace::Storage& storage);

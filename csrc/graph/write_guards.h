@@ -23,6 +23,8 @@ class WriteGuards {
 
  private:
   void forward(const Node& node);
+  /// Those behind a captured graph and within it, if it is no part of a training step.
+  hlo::Values checks_of_captured(const Node& node);
   hlo::Value both(hlo::Value a, hlo::Value b);
 
   const Graph& graph_;

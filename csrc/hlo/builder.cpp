@@ -147,6 +147,19 @@ void Builder::call_instead(
   }
 }
 
+void Builder::replace_operand(const Instruction& instruction, size_t index,
+                              const std::function<Value()>& make) {
+  const auto owned =
+      std::ranges::find(instructions_, &instruction, [](auto& each) { return &each; });
+  std::vector<const Instruction*> made;
+  {
+    const BlockScope scope(block_, made);
+    Instruction& user = *owned;
+    user.operands[index] = make();
+  }
+  main_.insert(std::ranges::find(main_, &instruction), made.begin(), made.end());
+}
+
 Values Builder::substitute(const std::map<uint32_t, Value>& replacements, Values results) {
   const auto replace = [&](Values& values) {
     for (Value& value : values) {

@@ -125,6 +125,10 @@ class Builder {
   /// later at the top level, and that do not depend on them.
   Values substitute(const std::map<uint32_t, Value>& replacements, Values results);
 
+  /// Gives an instruction at the top level another operand, which `make` makes just before it.
+  void replace_operand(const Instruction& instruction, size_t index,
+                       const std::function<Value()>& make);
+
   uint32_t value_count() const { return values_.size(); }
   /// The parameters, every instruction, and `results`.
   Region function(const Values& results) const;

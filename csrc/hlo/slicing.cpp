@@ -101,7 +101,14 @@ Value Slicer::cut(Value x, Span span) const {
   merged[axis] = extent(x.dims(), span);
   x = reshape(x, merged);
   if (start_.integer) return slice_in_dim(x, axis, *start_.integer, *start_.integer + size_);
-  return dynamic_slice_in_dim(x, axis, start_.value, size_);
+  const Instruction* outer = x.builder().made_by(x, "stablehlo.dynamic_slice");
+  if (outer == nullptr) return dynamic_slice_in_dim(x, axis, start_.value, size_);
+  // A loop would be given a copy of the outer slice.
+  Values starts(outer->operands.begin() + 1, outer->operands.end());
+  const Value first = clamp(0, starts[axis], outer->operands[0].size(axis) - x.size(axis));
+  starts[axis] = first + convert(start_.value, first.dtype());
+  merged[axis] = size_;
+  return dynamic_slice(outer->operands[0], starts, merged);
 }
 
 Value Slicer::part(Value x, Span span) {

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "base/policy.h"
-#include "hlo/ops.h"
+#include "hlo/subarray.h"
 
 namespace torch_tpu::ops {
 namespace {
@@ -42,12 +42,6 @@ bool may_race(Value x, Value update) {
          may_read(update, x);
 }
 
-Value without_reshapes(Value x) {
-  while (const Instruction* step = x.builder().made_by(x, "stablehlo.reshape"))
-    x = step->operands[0];
-  return x;
-}
-
 // A slice's gradient is written into zeros. As padding it fuses with what uses it.
 Value among_zeros(Value x, Value update, const hlo::Values& starts) {
   const hlo::Builder& builder = x.builder();
@@ -72,29 +66,52 @@ Value among_zeros(Value x, Value update, const hlo::Values& starts) {
   return pad(update, 0, low, high);
 }
 
+// The writes to parts of `before` that lead to `written`, the last first. Empty if others do too.
+std::vector<const Instruction*> partial_writes(Value written, Value before) {
+  std::vector<const Instruction*> writes;
+  for (Value x = without_reshapes(written); x.id() != without_reshapes(before).id();) {
+    const Instruction* write = x.builder().maker(x);
+    if (write == nullptr ||
+        (write->op != "stablehlo.dynamic_update_slice" && write->op != "stablehlo.scatter"))
+      return {};
+    writes.push_back(write);
+    x = without_reshapes(write->operands[0]);
+  }
+  return writes;
+}
+
+// The second operand with which such a write changes nothing unless `holds`.
+Value guarded_operand(Value holds, const Instruction& write) {
+  const Value operand = write.operands[1];
+  if (write.op == "stablehlo.scatter") return select(holds, operand, -1);  // which XLA skips
+  const hlo::Values starts(write.operands.begin() + 2, write.operands.end());
+  return select(holds, operand, dynamic_slice(write.operands[0], starts, operand.dims()));
+}
+
 }  // namespace
 
 Value written_if(Value holds, Value written, Value before) {
-  const Instruction* write = written.builder().maker(without_reshapes(written));
-  const auto updates_before = [&](std::string_view op) {
-    return write != nullptr && write->op == op &&
-           without_reshapes(write->operands[0]).id() == without_reshapes(before).id();
-  };
-  if (updates_before("stablehlo.dynamic_update_slice")) {
-    const Value base = write->operands[0];
-    const Value update = write->operands[1];
-    const hlo::Values starts(write->operands.begin() + 2, write->operands.end());
-    const Value chosen = select(holds, update, dynamic_slice(base, starts, update.dims()));
-    return reshape(dynamic_update_slice(base, chosen, starts), written.dims());
+  const std::vector<const Instruction*> writes = partial_writes(written, before);
+  if (writes.size() != 1) return select(holds, written, before);
+  Instruction write = *writes[0];
+  write.results.clear();
+  write.operands[1] = guarded_operand(holds, write);
+  return reshape(written.builder().emit(std::move(write), {writes[0]->results[0].type()})[0],
+                 written.dims());
+}
+
+bool guard_partial_writes(const hlo::Values& checks, Value written, Value before) {
+  const std::vector<const Instruction*> writes = partial_writes(written, before);
+  for (const Instruction* write : writes) {
+    written.builder().replace_operand(*write, 1, [&] {
+      Value holds;
+      for (Value check : checks) {
+        if (check.id() < write->results[0].id()) holds = holds ? holds & check : check;
+      }
+      return holds ? guarded_operand(holds, *write) : write->operands[1];
+    });
   }
-  if (updates_before("stablehlo.scatter")) {
-    Instruction scatter = *write;
-    scatter.results.clear();
-    scatter.operands[1] = select(holds, scatter.operands[1], -1);  // which XLA skips
-    return reshape(written.builder().emit(std::move(scatter), {write->results[0].type()})[0],
-                   written.dims());
-  }
-  return select(holds, written, before);
+  return !writes.empty();
 }
 
 Value overwrite(const Op& op, Value x, Value update, const hlo::Values& starts) {

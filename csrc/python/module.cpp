@@ -1,6 +1,7 @@
 // torch_tpu._C
 #include <ATen/Context.h>
 #include <ATen/ThreadLocalPythonObjects.h>
+#include <ATen/ops/empty.h>
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
@@ -12,6 +13,7 @@
 #include "base/policy.h"
 #include "device/autograd.h"
 #include "device/autograd_threads.h"
+#include "device/bridge.h"
 #include "device/context.h"
 #include "device/dispatch/fallback.h"
 #include "device/dispatch/registration.h"
@@ -102,6 +104,8 @@ void bind_runtime(py::module_& m) {
   m.def("started", &Runtime::started);
   m.def("in_forked_child", &pjrt::Plugin::in_forked_child);
   m.def("platform", [] { return Runtime::get().client().platform_name(); });
+  m.def("runs_mosaic", [] { return execution::Executor::current()->target().runs_mosaic; });
+  m.def("is_for_the_cpu", [] { return execution::Executor::current()->target().uses_eigen; });
   m.def("platform_version", [] { return Runtime::get().client().platform_version(); });
   m.def("device_kind", [](int index) {
     return Runtime::get().client().device_kind(Runtime::get().device(index).handle);
@@ -138,6 +142,8 @@ void bind_runtime(py::module_& m) {
   m.def("set_parting", [](execution::Choice choice) { execution::parting() = choice; });
   m.def("set_host_evaluation",
         [](execution::Choice choice) { execution::host_evaluation() = choice; });
+  m.def("exchange_fixed_shapes",
+        [](bool fixed) { return std::exchange(runtime::shapes_are_fixed(), fixed); });
   m.def("stats", &stats);
   m.def("reset_stats", &reset_stats);
   m.attr("LAUNCH_BLOCKING") = static_cast<int>(runtime::EagerMode::DeferNeverAndLaunchBlocking);
@@ -156,9 +162,22 @@ void set_in_context(const std::string& key, py::object value) {
   at::impl::ThreadLocalPythonObjects::set(key, std::move(owned));
 }
 
+// Of a contiguous tensor that has its storage to itself, and has been launched.
+at::Tensor read_launched(const at::Tensor& tensor) {
+  at::Tensor host = at::empty(tensor.sizes(), tensor.options().device(at::kCPU));
+  TORCH_CHECK(tensor.is_privateuseone() && tensor.storage().nbytes() == host.nbytes());
+  device::translated([&] {
+    execution::download(device::storage_of(tensor.storage()),
+                        static_cast<std::byte*>(host.mutable_data_ptr()),
+                        execution::LaterWork::GoesOn);
+  });
+  return host;
+}
+
 void bind_policy(py::module_& m) {
   m.attr("DISK_CACHE_BYTES") = policy::kDiskCacheBytes;
   m.attr("FEWEST_KERNEL_TOKENS") = policy::kFewestKernelTokens;
+  m.attr("MOST_PAGE_TABLE_ENTRIES") = policy::kMostPageTableEntries;
   m.attr("RECOMPILES_OF_SAME_OPS") = policy::kRecompilesOfSameOps;
   m.attr("RECOMPILES_OF_ANYTHING") = policy::kRecompilesOfAnything;
   m.def("add_chip", [](const py::handle& chip, std::map<std::string, std::string> overlap_options) {
@@ -175,6 +194,7 @@ void bind_device(py::module_& m) {
   m.def("device_count", &device::device_count);
   m.def("set_device_count", &device::set_device_count);
   m.def("set_default_device", &device::set_default_device);
+  m.def("read_launched", &read_launched, WithoutGil());
   m.def("current_device", &device::current_device);
   m.def("set_device", &device::set_current_device);
   m.def("default_generator", [](c10::DeviceIndex index) {

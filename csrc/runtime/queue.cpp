@@ -1,5 +1,6 @@
 #include "runtime/queue.h"
 
+#include <algorithm>
 #include <span>
 #include <utility>
 
@@ -85,10 +86,13 @@ void Queue::throttle() {
   if (pushed_ > policy::kMostInFlight) retire_before(pushed_ - policy::kMostInFlight, lock);
 }
 
-void Queue::report(const pjrt::Buffer* wanted) {
+void Queue::report(const pjrt::Buffer* wanted, uint64_t until) {
   std::unique_lock lock(mutex_);
   const auto computed = [&] { return wanted == nullptr || wanted->ready_event().ready(); };
-  if (!(stuck() && computed())) retire_before(checked_until_, lock);
+  if (!(stuck() && computed())) {
+    retire_before(std::min(checked_until_, until), lock);
+    if (faults_.any_due_to(caller())) retire_before(checked_until_, lock);
+  }
   faults_.throw_own(caller());
 }
 

@@ -45,7 +45,8 @@ class Queue {
   void throttle();
   /// Waits for the work that has checks or collectives, and throws the first error that is due
   /// to the caller. After a timeout it lets a buffer through that is `wanted` and was computed.
-  void report(const pjrt::Buffer* wanted);
+  /// Work from number `until` on is left to a later call.
+  void report(const pjrt::Buffer* wanted, uint64_t until = UINT64_MAX);
   /// The same for a thread's work up to some point.
   void verify(const Provenance& work);
   /// The same, after waiting for all work. It also throws for threads that have ended.

@@ -34,6 +34,11 @@ Stats& stats() {
   return counters;
 }
 
+bool& shapes_are_fixed() {
+  thread_local bool fixed = false;
+  return fixed;
+}
+
 std::atomic<EagerMode>& eager_mode() {
   static std::atomic mode = EagerMode::DeferAndFuse;
   return mode;

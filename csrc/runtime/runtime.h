@@ -27,6 +27,10 @@ enum class EagerMode : uint8_t { DeferAndFuse, DeferNever, DeferNeverAndLaunchBl
 
 std::atomic<EagerMode>& eager_mode();
 
+/// Whether this thread's caller has chosen its own few shapes, and launches each step itself. Its
+/// programs are then not cut at loops, padded, or launched in parts.
+bool& shapes_are_fixed();
+
 struct Device {
   PJRT_Device* handle;
   /// No tensor or program larger than this can run.

@@ -114,7 +114,7 @@ class ArrayRefs : public SmallVector<Array*, 6> {
 /// A number that enters the program as an argument.
 struct Scalar {
   ops::Number value;
-  /// Consecutive scalars with the same non-zero `shared` are one argument, as in a _foreach_ call.
+  /// Equal scalars with the same non-zero `shared` are one argument, as in a _foreach_ call.
   uint64_t shared = 0;
   /// In a capture, one more than its place among the numbers that each call supplies.
   uint32_t source = 0;

@@ -59,6 +59,23 @@ Step make_step(Access access, const View& view, ViewPlan::Parts parts, const Typ
   return step;
 }
 
+// A write can go straight to its storage if the program knows that it has the offsets of the read
+// before it. A captured graph's never change, so there it is enough that they are equal.
+std::vector<Scalar> shared_offsets(const Recording& recording, std::vector<Scalar> offsets) {
+  constexpr uint64_t kOfViews = uint64_t{1} << 63, kMostAxes = 128;
+  const bool is_captured = recording.trace().kind() == Trace::Kind::Captured;
+  for (uint64_t i = 0; i < offsets.size(); ++i) {
+    offsets[i].shared =
+        kOfViews | (is_captured ? offsets[i].value.integer : (recording.start() * kMostAxes) + i);
+  }
+  return offsets;
+}
+
+bool is_same(const View& a, const View& b) {
+  return a.storage == b.storage && a.offset == b.offset && a.dtype == b.dtype &&
+         std::ranges::equal(a.sizes, b.sizes) && std::ranges::equal(a.strides, b.strides);
+}
+
 // `stored` is called only when the step is new, and must depend on nothing but what the key holds.
 ArrayRef take_step(const Recording& recording, Access access, const View& view,
                    std::span<Array* const> operands, const auto& stored,
@@ -72,7 +89,10 @@ ArrayRef take_step(const Recording& recording, Access access, const View& view,
   const Step* step = steps.find(key);
   if (step == nullptr)
     step = &steps.insert(key, make_step(access, view, parts, stored(), operands));
-  return ArrayRef(recording.add(step->operation, operands, step->scalars).results[0]);
+  if (step->scalars.empty() || !recording.shares_offsets(view))
+    return ArrayRef(recording.add(step->operation, operands, step->scalars).results[0]);
+  return ArrayRef(recording.add(step->operation, operands, shared_offsets(recording, step->scalars))
+                      .results[0]);
 }
 
 bool is_plainly(const View& view, const Type& type) {
@@ -84,6 +104,9 @@ bool is_plainly(const View& view, const Type& type) {
 Type first_type(const View& view) {
   if (view.whole()) return view.stored_type();
   const int64_t size = byte_size(view.dtype);
+  if (const hlo::Dims& dims = view.storage->allocated_as;
+      !dims.empty() && hlo::product(dims) * size == view.storage->bytes())
+    return {view.dtype, dims};
   if (view.storage->bytes() % size != 0) return {hlo::DType::U8, {view.storage->bytes()}};
   return {view.dtype, {view.storage->bytes() / size}};
 }
@@ -130,6 +153,8 @@ Node& Recording::add(std::shared_ptr<const ops::Operation> operation,
 
 void Recording::apply(const std::shared_ptr<const ops::Operation>& operation, const Call& call,
                       std::span<const Scalar> scalars) const {
+  if (!call.operands.empty() && is_same(call.operands[0], call.results[0]))
+    updated_ = call.results.data();
   ArrayRefs values;
   for (const View& view : call.operands) values.push_back(read(view));
   if (!call.origin.taped && !call.origin.in_backward())
@@ -138,6 +163,11 @@ void Recording::apply(const std::shared_ptr<const ops::Operation>& operation, co
   for (Array* result : add(operation, values, scalars).results)
     computed.push_back(ArrayRef(result));
   for (size_t i = 0; i < call.results.size(); ++i) write(call.results[i], computed[i]);
+}
+
+bool Recording::shares_offsets(const View& view) const {
+  return trace_.kind() == Trace::Kind::Captured ||
+         (updated_ != nullptr && is_same(view, *updated_));
 }
 
 void Recording::copy(const View& to, const View& from) const {
@@ -165,8 +195,8 @@ ArrayRef Recording::contents(const View& view) const {
     storage.assign(value.get());
   }
   if (storage.value() == nullptr) {
-    storage.assign(
-        take_step(*this, Access::Zeros, view, {}, [&] { return first_type(view); }).get());
+    const Type type = first_type(view);
+    storage.assign(take_step(*this, Access::Zeros, view, {}, [&] { return type; }, &type).get());
   }
   check_usable(*storage.value());
   return ArrayRef(storage.value());

@@ -22,6 +22,9 @@ class Recording {
  public:
   Recording(Trace& trace, const Origin& origin);
   const Trace& trace() const { return trace_; }
+  size_t start() const { return start_; }
+  /// Whether the reads and writes of this view take their offsets from the same scalars.
+  bool shares_offsets(const View& view) const;
 
   /// The caller must take a reference to each result.
   Node& add(std::shared_ptr<const ops::Operation> operation, std::span<Array* const> operands,
@@ -45,7 +48,8 @@ class Recording {
 
   Trace& trace_;
   const Origin& origin_;
-  size_t start_;  // the position of its first node
+  size_t start_;                           // the position of its first node
+  mutable const View* updated_ = nullptr;  // what an in-place op reads and then writes
 };
 
 }  // namespace torch_tpu::trace

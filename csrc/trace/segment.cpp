@@ -18,8 +18,7 @@ Segment::Segment(std::vector<Node*> selected) : nodes(std::move(selected)) {
   digests.reserve(nodes.size());
   values.reserve(nodes.size());
   Digest digest;
-  uint64_t last_shared = 0;
-  uint32_t last_shared_slot = 0;
+  std::unordered_map<uint64_t, uint32_t> shared_slots;
   for (const Node* node : nodes) {
     digest.add(node->operation->digest);
     if (node->recomputed) digest.add(~uint64_t{0});
@@ -32,13 +31,11 @@ Segment::Segment(std::vector<Node*> selected) : nodes(std::move(selected)) {
       digest.add(operand->slot);
     }
     for (const Scalar& scalar : node->scalars) {
-      const bool again = scalar.shared != 0 && scalar.shared == last_shared;
-      scalar_slots.push_back(again ? last_shared_slot : scalars.size());
-      if (!again) scalars.push_back(scalar.value);
-      if (scalar.shared != 0) {
-        last_shared = scalar.shared;
-        last_shared_slot = scalar_slots.back();
-      }
+      const auto next = static_cast<uint32_t>(scalars.size());
+      const uint32_t slot =
+          scalar.shared == 0 ? next : shared_slots.try_emplace(scalar.shared, next).first->second;
+      scalar_slots.push_back(slot != next && scalars[slot] == scalar.value ? slot : next);
+      if (scalar_slots.back() == next) scalars.push_back(scalar.value);
       digest.add(scalar_slots.back());
     }
     for (Array* result : node->results) {

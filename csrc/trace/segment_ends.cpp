@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "base/policy.h"
+#include "runtime/runtime.h"
 #include "trace/segment.h"
 
 namespace torch_tpu::trace {
@@ -85,8 +86,14 @@ Cuts functional_step_cuts(const Trace& trace) {
   return {first - lead, second - lead};
 }
 
-uint64_t use_key(uint64_t shapeless_hash, const Storage& storage) {
-  return shapeless_hash ^ (storage.id() * 0x9e3779b97f4a7c15);
+// Each layer's part of a stacked cache counts as its own.
+uint64_t use_key(uint64_t shapeless_hash, const View& view) {
+  constexpr size_t kFewestCacheAxes = 3;
+  const int64_t span = view.sizes.size() < kFewestCacheAxes ? 0 : view.sizes[0] * view.strides[0];
+  const bool is_a_layer = span > 0 && view.storage->bytes() / span / byte_size(view.dtype) <=
+                                          policy::kMostStackedLayers;
+  const uint64_t layer = is_a_layer ? view.offset / span : 0;
+  return shapeless_hash ^ (view.storage->id() * 0x9e3779b97f4a7c15) ^ (layer * 0xc2b2ae3d27d4eb4f);
 }
 
 struct Repeats {
@@ -216,7 +223,9 @@ Cuts ends_of_loops(Trace& trace, const Call& call) {
     history.uploaded_bytes = 0;
     if (stranded_bytes(trace) >= policy::kMostStrandedBytes) return {trace.end()};
   }
-  if (size <= policy::kFewestNodes || trace.end() < history.next_look) return {};
+  if (size <= policy::kFewestNodes || trace.end() < history.next_look ||
+      runtime::shapes_are_fixed())
+    return {};
   // Looking at geometric intervals costs a constant for each op.
   history.next_look = trace.end() + std::max(size / 2, policy::kFewestNodes);
   return loop_cuts(trace, call.origin.in_backward());
@@ -236,7 +245,7 @@ Cuts end_before_captured(Trace& trace, const Call& call) {
   size_t repeats = 0;
   for (const View& view : operands) {
     if (view.storage->long_lived())
-      ++(used.contains(use_key(shapeless_hash, *view.storage)) ? repeats : firsts);
+      ++(used.contains(use_key(shapeless_hash, view)) ? repeats : firsts);
   }
   const bool again =
       repeats > 0 ? repeats >= firsts : trace.history.captured_weight >= policy::kHeavyCaptures;
@@ -275,7 +284,7 @@ void observe(Trace& trace, const Call& call) {
     Storage& storage = *view.storage;
     storage.is_parameter |= view.parameter;
     if (storage.long_lived()) {
-      history.uses.push_back({trace.end(), use_key(shapeless_hash, storage)});
+      history.uses.push_back({trace.end(), use_key(shapeless_hash, view)});
     }
     Array* value = storage.value();
     if (value != nullptr && value->uploaded && !std::exchange(value->used, true)) {

@@ -35,6 +35,9 @@ class Storage {
   /// Whether autograd has recorded a use of it as a leaf.
   bool is_parameter = false;
 
+  /// The sizes that `torch.empty` was given, if they are to shape a value that is written in parts.
+  hlo::Dims allocated_as;
+
   /// Whether it has ever been emptied, as that of a gathered weight is after each use.
   bool was_freed = false;
   /// The copy of its present value in the host's memory, if there is one.

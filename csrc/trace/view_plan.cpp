@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "hlo/ops.h"
-#include "ops/overwrite.h"
+#include "ops/nested_writes.h"
 
 namespace torch_tpu::trace {
 namespace {
@@ -167,9 +167,15 @@ std::vector<ops::Argument> ViewPlan::structure() const {
   return arguments;
 }
 
+DType ViewPlan::start_type() const {
+  int64_t longest = 0;
+  for (int64_t length : box_ ? box_->base : base_.dims) longest = std::max(longest, length);
+  return hlo::index_type(longest);
+}
+
 std::optional<int64_t> ViewPlan::assumed_start(const ops::Op& op) const {
   if (!assumes_last_) return std::nullopt;
-  const Value start = op.scalar(moving_.size() - 1, hlo::index_type(base_.numel()));
+  const Value start = op.scalar(moving_.size() - 1, start_type());
   const auto known = op.translation().known_scalar(start);
   if (!known) return std::nullopt;
   op.translation().assume_scalar(known->first);
@@ -177,7 +183,7 @@ std::optional<int64_t> ViewPlan::assumed_start(const ops::Op& op) const {
 }
 
 hlo::Values ViewPlan::starts(const ops::Op& op, const Box& box) const {
-  const DType dtype = hlo::index_type(base_.numel());
+  const DType dtype = start_type();
   hlo::Values values;
   for (int64_t start : box.starts) values.push_back(constant(op.builder(), dtype, start));
   for (uint32_t i = 0; i < moving_.size(); ++i) values[moving_[i]] = op.scalar(i, dtype);
@@ -257,7 +263,7 @@ Value ViewPlan::write(const ops::Op& op, Value stored, Value update) const {
     update = select(places, pad(update, 0, none, none, gaps),
                     dynamic_slice(boxed, starts(op, *box_), box_->extents()));
   }
-  return reshape(ops::overwrite(op, boxed, update, starts(op, *box_)), base_.dims);
+  return reshape(ops::write_box(op, boxed, update, starts(op, *box_)), base_.dims);
 }
 
 }  // namespace torch_tpu::trace

@@ -42,6 +42,7 @@ class ViewPlan {
   };
 
   static std::optional<Box> fit(const std::vector<Run>& runs, int64_t offset, hlo::Dims base);
+  hlo::DType start_type() const;
   /// The offset along the last axis, if the program can assume it.
   std::optional<int64_t> assumed_start(const ops::Op& op) const;
   hlo::Values starts(const ops::Op& op, const Box& box) const;

@@ -12,6 +12,8 @@ from torch_tpu import _C, _attention, _patches, tpu
 from torch_tpu._runtime import config, jax_guard, optimizer_steps, plugins, process_group, startup
 from torch_tpu_autoload.chips import CHIPS, OVERLAP_OPTIONS
 
+_library = torch.library.Library("torch_tpu", "IMPL")
+
 
 def _ignore_profiling_timers() -> None:
     """libtpu starts timers that send SIGPROF, and Python does not know how it handles them.
@@ -23,6 +25,12 @@ def _ignore_profiling_timers() -> None:
     if signal.getsignal(signal.SIGPROF) is signal.SIG_DFL:
         with contextlib.suppress(ValueError):  # not on the main thread
             signal.signal(signal.SIGPROF, signal.SIG_IGN)
+
+
+def _register_shapes() -> None:
+    """Of our own ops that torch.compile may meet."""
+    _library.impl("paged_attention", lambda query, *_: query.new_empty(query.shape), "Meta")
+    _library.impl("weighted_quantile", lambda _x, _weights, mass: torch.empty_like(mass), "Meta")
 
 
 def register() -> None:
@@ -43,6 +51,7 @@ def register() -> None:
     _C.set_kernel_maker(functools.partial(importlib.import_module, "torch_tpu._kernels"))
     _C.register_backend()
     _attention.register()
+    _register_shapes()
     torch._register_device_module("tpu", tpu)
     sys.modules["torch.tpu"] = tpu
     for name in ("amp", "distributed", "memory", "pallas", "random"):

@@ -8,16 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from torch_tpu_kernels import megablox, splash
+from torch_tpu_kernels import megablox, ragged_paged, splash
 
 _FUNCTIONS: dict[str, Any] = {
     "attention": splash.attention,
     "attention_backward": splash.attention_backward,
+    "paged_attention": ragged_paged.paged_attention,
     "by_rows": megablox.by_rows,
     "transposed_by_rows": functools.partial(megablox.by_rows, transposed=True),
     "by_shared_axis": megablox.by_shared_axis,
 }
-_DTYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32, "i32": jnp.int32}
+_DTYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32, "i32": jnp.int32, "i8": jnp.int8}
+_DTYPES |= {"f8E4M3FN": jnp.float8_e4m3fn, "f8E5M2": jnp.float8_e5m2}
 
 
 def module_for(request: dict[str, Any]) -> str:

@@ -17,6 +17,7 @@ PACKAGES = [
         "_attention",
         "tpu",
         "_compile",
+        "_serving",
         "_patches",
         "_export",
         "_tools",

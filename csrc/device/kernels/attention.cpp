@@ -161,6 +161,10 @@ void register_attention_kernels(torch::Library& aten, torch::Library& autograd,
            ", Tensor? slopes, Tensor output, Tensor normalizers, Tensor? grad_normalizers) -> "
            "(Tensor, Tensor, Tensor)")
               .c_str());
+  own.def(
+      "paged_attention(Tensor query, Tensor kv_pages, Tensor kv_lengths, Tensor page_table, Tensor "
+      "query_starts, float? scale, int? sliding_window, float? soft_cap, float? k_scale, float? "
+      "v_scale) -> Tensor");
   for (torch::Library* each : {&aten, &autograd})
     each->impl("scaled_dot_product_attention", TORCH_FN(attention_of_any_rank));
   aten.impl("_fused_sdp_choice", TORCH_FN(choose_attention));

@@ -16,6 +16,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include "base/policy.h"
 #include "device/bridge.h"
 #include "device/context.h"
 #include "device/dispatch/registration.h"
@@ -42,8 +43,11 @@ at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
                  std::optional<bool> pinned, std::optional<at::MemoryFormat> format) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   const c10::DeviceGuard guard({kDeviceType, index_of(device)});
-  return filled_if_asked(
-      at::detail::empty_generic(sizes, &allocator(), kKeys, c10::dtype_or_default(dtype), format));
+  at::Tensor tensor =
+      at::detail::empty_generic(sizes, &allocator(), kKeys, c10::dtype_or_default(dtype), format);
+  if (sizes.size() > 1 && tensor.nbytes() > policy::kSmallStorageBytes && tensor.is_contiguous())
+    storage_of(tensor.storage()).allocated_as.assign(sizes.begin(), sizes.end());
+  return filled_if_asked(tensor);
 }
 
 at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,

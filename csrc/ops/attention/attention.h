@@ -20,7 +20,7 @@ struct Attention {
   /// If it is given, `scores` takes the place of the scaled products, and `slopes` is its
   /// derivative by them. Both are computed a block at a time, from the instructions that make them.
   Value scores, slopes;
-  /// If it is not 0, `scores` is known to be `cap * tanh(product / cap)`.
+  /// If it is not 0, the scores are `cap * tanh(product / cap)`. Gradients need them given too.
   double cap = 0;
 };
 
@@ -47,6 +47,15 @@ Values gradients_in_blocks(const Target& target, Attention attention, const Upst
                            bool of_bias = false);
 /// `sources` as a backward pass takes them, so that it computes large scores again.
 Values for_new_scores(const Dims& score_dims, Values sources, Value of_backward_pass);
+
+/// For keys that come in a loop. `block` gives the call for those of one trip, with a plain mask.
+/// Of `attention` it takes only the query, and the values' width.
+Attended attend_block_by_block(const Target& target, const Attention& attention, Value trips,
+                               const std::function<Attention(Value trip)>& block);
+
+/// Whether a few queries look into a cache that its mask may show to be partly empty.
+bool is_decoding(const Target& target, const Attention& attention);
+Attended attend_to_live_keys(const Target& target, const Attention& attention);
 
 /// What dropout multiplies each weight by, as [batch, head, query, key].
 Value dropout_factors(const Target& target, const Attention& attention);

@@ -86,6 +86,19 @@ Shares in_a_loop(Builder& builder, int64_t start, int64_t trips, const Stretch& 
 
 Value per_row(Value rows, Value x) { return unreduce(rows, x, {kLastAxis}); }
 
+// The sum of the values, each weighted by exp(score - top), and that of the weights.
+struct Weighted {
+  Value sum, total, top;
+  Value blind;  // where a query sees no key
+
+  // Each member of Attended.
+  Values normalized(DType dtype) const {
+    const Value divisor = select(blind, 1, total);
+    return {convert(sum / unreduce(divisor, sum, {sum.rank() - 1}), dtype), top + log(divisor),
+            top};
+  }
+};
+
 Value ungrouped(Value x) {
   return reshape(x, concat({x.size(0), x.size(1) * x.size(2)}, take(x.dims(), range(3, x.rank()))));
 }
@@ -158,6 +171,7 @@ class Blocks {
     const Mask& mask = of_.mask;
     Value scores = of_.scores ? grouped(block_of(of_.scores, block))
                               : against(queries, block.seen(of_.key)) * of_.scale;
+    if (!of_.scores && of_.cap != 0) scores = tanh(scores / of_.cap) * of_.cap;
     Value seen;
     const auto restrict = [&](Value holds) { seen = seen ? seen & holds : holds; };
     if (mask.rest) {
@@ -194,8 +208,7 @@ class Blocks {
     return select(kept, weights * (of_.dropout < 1 ? 1 / (1 - of_.dropout) : 0), 0);
   }
 
-  // The block's rows of each member of Attended.
-  Values attend(const Block& block) const {
+  Weighted weigh(const Block& block) const {
     const Value queries = block.rows(query_);
     Value logits = scores(block, queries);
     // A lone row, as in decoding, goes to the vector unit.
@@ -223,8 +236,7 @@ class Blocks {
       sum = mix(dropped(weights, block), block.seen(of_.value));
       total = reduce_sum(weights, {kLastAxis});
     }
-    total = select(blind, 1, total);
-    return {convert(sum / per_row(total, sum), of_.query.dtype()), top + log(total), top};
+    return {sum, total, top, blind};
   }
 
   // Rows of the query's gradient and terms of the key's and the value's, and then the bias's share.
@@ -330,9 +342,34 @@ class Blocks {
 
 Attended attend_in_blocks(const Target& target, const Attention& attention) {
   const Blocks blocks(target, attention);
-  const Values rows =
-      blocks.over_blocks([&](const Block& block) { return Shares{blocks.attend(block), {}}; }).rows;
+  const auto work = [&](const Block& block) {
+    return Shares{blocks.weigh(block).normalized(attention.query.dtype()), {}};
+  };
+  const Values rows = blocks.over_blocks(work).rows;
   return {rows[0], rows[1], rows[2]};
+}
+
+Attended attend_block_by_block(const Target& target, const Attention& attention, Value trips,
+                               const std::function<Attention(Value trip)>& block) {
+  Builder& builder = trips.builder();
+  const Type rows{widened(attention.query.dtype()), take(attention.query.dims(), {0, 1, 2})};
+  const Type sums{rows.dtype, concat(rows.dims, {attention.value.size(3)})};
+  const auto step = [&](Value trip, const Values& state) {
+    const Attention part = block(trip);
+    const Weighted more = Blocks(target, part).weigh({{0, rows.dims[2]}, {0, part.key.size(2)}});
+    const Value top = maximum(state[2], ungrouped(more.top));
+    const Value shift = select(eq(top, -kInfinity), 0, top);
+    const Value kept = exp(state[2] - shift), added = exp(ungrouped(more.top) - shift);
+    return Values{state[0] * unreduce(kept, state[0], {3}) +
+                      ungrouped(more.sum) * unreduce(added, state[0], {3}),
+                  state[1] * kept + ungrouped(more.total) * added, top};
+  };
+  const Values all = for_loop(
+      trips, {full(builder, sums, 0), full(builder, rows, 0), full(builder, rows, -kInfinity)},
+      step);
+  const Values results =
+      Weighted{all[0], all[1], all[2], eq(all[2], -kInfinity)}.normalized(attention.query.dtype());
+  return {results[0], results[1], results[2]};
 }
 
 Value dropout_factors(const Target& target, const Attention& attention) {

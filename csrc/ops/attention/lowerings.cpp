@@ -55,7 +55,10 @@ Values attend(Op& op, const Attention& attention, bool with_maxima = false) {
   Values results = by_the_best(
       op, attention, "attention", with_maxima ? "it gives no largest scores" : "",
       [&](const Attention& each) { return listed(attend_by_splash(each)); },
-      [&](const Attention& each) { return listed(attend_in_blocks(op.target(), each)); });
+      [&](const Attention& each) {
+        const auto way = is_decoding(op.target(), each) ? attend_to_live_keys : attend_in_blocks;
+        return listed(way(op.target(), each));
+      });
   results.resize(3);
   return results;
 }

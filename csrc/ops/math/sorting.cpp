@@ -37,6 +37,26 @@ Values topk(Value input, int64_t k, int64_t dim, bool largest) {
 }
 LOWER("topk", topk);
 
+// For each row, the least of its scores at which the weights of those up to it pass `mass`, or else
+// its largest. It halves a range of bit patterns, which takes 32 passes and no sort.
+Value weighted_quantile(Value scores, Value weights, Value mass) {
+  require(scores.dtype() == DType::F32 && scores.rank() == 2 && scores.size(1) > 0 &&
+              weights.type() == scores.type() && mass.type() == Type{DType::F32, {scores.size(0)}},
+          "expected matrices of float32 scores and weights, and a mass for each row");
+  // Orders floats as integers, and is its own inverse.
+  const auto flipped = [](Value bits) { return select(bits < 0, bits ^ INT32_MAX, bits); };
+  const Value keys = flipped(bitcast_convert(select(eq(scores, 0), 0, scores), DType::I32));
+  const Values ends{reduce_min(keys, {1}), reduce_max(keys, {1})};
+  const Values found = for_loop(32, ends, [&](Value, const Values& range) {
+    const Value middle = (range[0] & range[1]) + shift_right_arithmetic(range[0] ^ range[1], 1);
+    const Value below = select(keys <= unreduce(middle, keys, {1}), weights, 0);
+    const Value is_short = (reduce_sum(below, {1}) <= mass) & (middle < range[1]);
+    return Values{select(is_short, middle + 1, range[0]), select(is_short, range[1], middle)};
+  });
+  return bitcast_convert(flipped(found[1]), DType::F32);
+}
+LOWER("torch_tpu::weighted_quantile", weighted_quantile);
+
 // One element of each line along `dim`, and where it was. `choose` gives its rank from the sorted
 // lines.
 Values order_statistic(Value input, int64_t dim, bool keepdim,

@@ -1,4 +1,4 @@
-// Products of 8-bit types, and the rounding that quantization-aware training simulates.
+// Products of 8-bit and 4-bit types, and the rounding that quantization-aware training simulates.
 #include "ops/exact.h"
 #include "ops/linalg/matmul.h"
 
@@ -19,6 +19,60 @@ LOWER("_weight_int8pack_mm", [](Precision precision, Value x, Value weight, Valu
                             precision_for(x.dtype(), precision), widened(x.dtype()));
   return convert(y * convert(scales, y.dtype()), x.dtype());
 });
+
+// The shape is CUDA's, and so is the rule that a slice of its first two axes is a block of the
+// weight. Taken as [row / 8, column], a word holds 8 rows, the first in its lowest bits. Users
+// store this layout, so it cannot change.
+constexpr int64_t kNibbles = 8, kTileColumns = 16;
+
+Value nibble_shifts(Value like) { return convert(iota_like(like, 1) * 4, like.dtype()); }
+
+Value pack_int4(Value pairs, int64_t tiles) {
+  require(pairs.rank() == 2 && pairs.dtype() == DType::U8,
+          "expected a matrix of uint8, with two columns of the weight in each");
+  require(tiles == 2 || tiles == 4 || tiles == 8, "innerKTiles must be 2, 4 or 8, but is ", tiles);
+  const int64_t rows = pairs.size(0), columns = 2 * pairs.size(1);
+  require(rows % kNibbles == 0 && columns % (tiles * kTileColumns) == 0, "expected a multiple of ",
+          kNibbles, " rows and of ", tiles * kTileColumns, " columns, but got ", rows, " by ",
+          columns);
+  const Value bytes = reshape(convert(pairs, DType::I32), {rows / kNibbles, kNibbles, columns / 2});
+  const auto words = [&](Value nibbles) {
+    return as_coordinates(reduce(shift_left(nibbles, nibble_shifts(bytes)), 0, {1},
+                                 [](Value a, Value b) { return a | b; }));
+  };
+  return reshape(concatenate({words(shift_right_logical(bytes, 4)), words(bytes & 15)}, 2),
+                 {rows / kNibbles, columns / (tiles * kTileColumns), 32, tiles / 2});
+}
+LOWER("_convert_weight_to_int4pack", pack_int4);
+
+// A weight is (nibble - 8) * scale + zero, with a scale and a zero for each group of columns.
+Value int4_mm(Op& op, Precision precision, Value x, Value packed, int64_t group, Value affine) {
+  require(real_float(x).rank() == 2 && packed.rank() == 4 && packed.dtype() == DType::I32 &&
+              count(packed, {1, 2, 3}) == x.size(1),
+          "expected a matrix, and a weight of as many columns from _convert_weight_to_int4pack");
+  const int64_t rows = packed.size(0) * kNibbles, columns = x.size(1);
+  require(group > 0 && columns % group == 0, "qGroupSize must divide ", columns, ", but is ",
+          group);
+  require(affine.dims() == Dims{columns / group, rows, 2} && affine.dtype() == x.dtype(),
+          "expected scales and zeros of ", Type{x.dtype(), {columns / group, rows, 2}},
+          ", but got ", affine.type());
+  const Value words = broadcast_in_dim(reshape(packed, {packed.size(0), columns}),
+                                       {packed.size(0), kNibbles, columns}, {0, 2});
+  const Value levels =
+      reshape(shift_right_logical(words, nibble_shifts(words)) & 15, {rows, columns});
+  const auto for_each_weight = [&](Value numbers) {
+    return reshape(broadcast_in_dim(numbers, {rows, columns / group, group}, {1, 0}),
+                   levels.dims());
+  };
+  const auto part = [&](int64_t i) {
+    return widen(reshape(slice_in_dim(affine, 2, i, i + 1), {columns / group, rows}));
+  };
+  const Value weight = convert(levels, widened(x.dtype())) * for_each_weight(part(0)) +
+                       for_each_weight(part(1) - 8 * part(0));
+  return convert(contract(op, precision, x, transpose(convert(weight, x.dtype()), {1, 0}), 0),
+                 x.dtype());
+}
+LOWER("_weight_int4pack_mm", int4_mm);
 
 bool is_float8(DType dtype) { return is_float(dtype) && byte_size(dtype) == 1; }
 

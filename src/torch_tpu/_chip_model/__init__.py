@@ -114,7 +114,14 @@ class Projection:
 
 
 class _Walk:
-    def __init__(self, module: hlo.Module, chip: str, network: transfers.Network) -> None:
+    def __init__(
+        self,
+        module: hlo.Module,
+        chip: str,
+        network: transfers.Network,
+        sequences: kernels.Sequences,
+    ) -> None:
+        self._sequences = sequences
         self._module, self._chip, self._network = module, chip, network
         self._memory_bytes = CHIPS[chip].memory_gib << 30
         self._scratch: dict[hlo.Op, int] = {}
@@ -160,7 +167,7 @@ class _Walk:
             self.passes.append(Pass(op, Work(bytes=2 * op.bytes), runs))
         if op.opcode == "ragged-dot" and op.array.bits < 32:
             self._scratch[op] = 4 * op.array.size
-        (*copies, main), is_known = work.count(fused, DESIGNS[self._chip])
+        (*copies, main), is_known = work.count(fused, DESIGNS[self._chip], self._sequences)
         self.passes += [Pass(op, one, runs, fused.ops) for one in copies]
         self.passes.append(Pass(op, main, runs, fused.ops, fused.outputs))
         if not is_known:
@@ -185,13 +192,17 @@ class _Walk:
 
 
 def project(
-    stablehlo: str, chip: str, replicas: Sequence[int] = (), devices: int = 1
+    stablehlo: str,
+    chip: str,
+    replicas: Sequence[int] = (),
+    devices: int = 1,
+    sequences: kernels.Sequences = (),
 ) -> Projection:
     """`replicas` has the device of each, and `devices` is the least that their slice has."""
     if chip not in DESIGNS:
         raise ValueError(f"chip must be one of {', '.join(DESIGNS)}, but is {chip!r}")
     module = hlo.parse(stablehlo)
-    walk = _Walk(module, chip, transfers.Network(module, chip, replicas, devices))
+    walk = _Walk(module, chip, transfers.Network(module, chip, replicas, devices), sequences)
     liveness = walk.region(module.entry, 1)
     copies = [
         Pass(op, Work(bytes=2 * op.bytes, kind="copies into another layout"), 1, op.users)

@@ -318,7 +318,7 @@ def parse(stablehlo: str) -> Module:
 
 
 def trip_count(loop: Op) -> int | None:
-    """Of a loop that counts from a constant, by a constant, to a constant."""
+    """Of a loop that counts from a constant, by a constant, to a constant or at most to one."""
     body, condition = loop.regions
     test, initial = condition.root, loop.operands[0]
     if test.opcode != "compare" or test.fields.text(63) != "LT":
@@ -330,6 +330,8 @@ def trip_count(loop: Op) -> int | None:
         carried = body.root.operands[limit.tuple_index]
         if (carried.opcode, carried.tuple_index) == (limit.opcode, limit.tuple_index):
             limit = initial.operands[limit.tuple_index]
+    if limit.opcode == "minimum":
+        limit = limit.operands[1]
     step = body.root.operands[counter.tuple_index]
     strides = [each.constant_integer for each in step.operands if step.opcode == "add"]
     stride = next(filter(None, strides), None)

@@ -4,12 +4,16 @@ import base64
 import itertools
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch_tpu._chip_model import products
 from torch_tpu._chip_model.hardware import Design, Work
 from torch_tpu._chip_model.hlo import LANES, SUBLANES, Op, round_up
 from torch_tpu._chip_model.products import Matmul
+
+#: For each sequence of a call of paged attention, its queries and its keys.
+Sequences = Sequence[tuple[int, int]]
 
 _REGISTER = SUBLANES * LANES
 # Vector operations for a register of scores. The softmax takes a maximum, a difference, an
@@ -106,8 +110,32 @@ def _megablox(op: Op, design: Design) -> Work | None:
     )
 
 
-def _paged(op: Op, design: Design) -> Work | None:
-    """The sequences' lengths are data, so every page in the table is taken to be full."""
+def _ragged_paged(op: Op, design: Design, sequences: Sequences) -> Work:
+    """For each block of queries that a sequence has rows in, it visits all of its blocks of keys."""
+    (_, heads, width), cache = op.operands[5].array.shape, op.operands[6].array
+    rows, pages, window = map(int, (op.attribute("paged_blocks") or "").split())
+    _, page, both, _ = cache.shape
+    keys, visits, start = pages * page, 0, 0
+    for new, held in (each for each in sequences if each[0]):
+        skipped = max(held - new - window + 1, 0) // page * page if window else 0
+        visits += (-(-(start + new) // rows) - start // rows) * -(-(held - skipped) // keys)
+        start += new
+    products_of = visits * both // 2, rows * heads * 2 // both
+    matmuls = Matmul(*products_of, width, keys), Matmul(*products_of, keys, width)
+    return Work(
+        flops=sum(4 * new * (held - new / 2) * heads * width for new, held in sequences),
+        issued_flops=sum(each.issued_flops(design.matrix_side) for each in matmuls),
+        vector_ops=visits * rows * heads * keys / _REGISTER * (_SOFTMAX_OPS + _MASK_OPS),
+        serial_cycles=visits * pages * _PAGE_CYCLES,
+        bytes=visits * keys * both * width * cache.bits // 8 + op.operands[5].bytes + op.bytes,
+        kind="paged attention kernels",
+    )
+
+
+def _paged(op: Op, design: Design, sequences: Sequences) -> Work | None:
+    """The lengths are data. Unless they are given, every page in the table is taken to be full."""
+    if sequences and op.attribute("paged_blocks"):
+        return _ragged_paged(op, design, sequences)
     body = _body(op)
     shapes = [each.array.shape for each in op.operands]
     ranks = [len(each) for each in shapes]
@@ -121,13 +149,10 @@ def _paged(op: Op, design: Design) -> Work | None:
         copies = heads * len(shapes[5:])
     else:
         return None
-    sequences, pages = shapes[0][0], math.prod(shapes[1])
-    rows, keys = -(-query.size // (width * heads * sequences)), pages * page // sequences
-    matmuls = (
-        Matmul(sequences * heads, rows, width, keys),
-        Matmul(sequences * heads, rows, keys, width),
-    )
-    scores = sequences * heads * round_up(rows, SUBLANES) * keys / _REGISTER
+    batch, pages = shapes[0][0], math.prod(shapes[1])
+    rows, keys = -(-query.size // (width * heads * batch)), pages * page // batch
+    matmuls = Matmul(batch * heads, rows, width, keys), Matmul(batch * heads, rows, keys, width)
+    scores = batch * heads * round_up(rows, SUBLANES) * keys / _REGISTER
     return Work(
         flops=sum(each.flops for each in matmuls),
         issued_flops=sum(each.issued_flops(design.matrix_side) for each in matmuls),
@@ -142,9 +167,9 @@ def is_pallas(op: Op) -> bool:
     return op.fields.text(28) == "tpu_custom_call"
 
 
-def pallas(op: Op, design: Design) -> Work | None:
+def pallas(op: Op, design: Design, sequences: Sequences) -> Work | None:
     """Its arithmetic, if it is known. XLA drops a kernel's name, so its signature tells."""
-    work = _splash(op, design) or _megablox(op, design) or _paged(op, design)
+    work = _splash(op, design) or _megablox(op, design) or _paged(op, design, sequences)
     if work and b"contract_precision<fp32>" in _body(op):
         work.issued_flops *= products.PASSES[-1]
     return work

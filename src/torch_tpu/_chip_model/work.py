@@ -156,7 +156,9 @@ def _alone(op: Op) -> Work | None:
     return None
 
 
-def count(fusion: Fusion, design: Design) -> tuple[list[Work], bool]:
+def count(
+    fusion: Fusion, design: Design, sequences: kernels.Sequences = ()
+) -> tuple[list[Work], bool]:
     """Its passes over memory, and whether its arithmetic is known. If not, only its bytes count."""
     op = fusion.outputs[0]
     if fusion.is_fused:
@@ -168,7 +170,7 @@ def count(fusion: Fusion, design: Design) -> tuple[list[Work], bool]:
         return [_rows(updates, indices, op.fields.message(48).integer(4), 2)], True
     if op.opcode == "ragged-dot":
         return kernels.ragged_dot(op, design), True
-    found = kernels.pallas(op, design) if kernels.is_pallas(op) else _alone(op)
+    found = kernels.pallas(op, design, sequences) if kernels.is_pallas(op) else _alone(op)
     work = found or Work()
     work.bytes = work.bytes or op.bytes + sum(each.bytes for each in op.operands)
     return [work], found is not None

@@ -1,7 +1,7 @@
 """What a step would cost on a TPU: by a model of the chip, and by libtpu where it is installed."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch_tpu._estimate import host_state
 from torch_tpu._estimate.pricing import Pricing, Size, compile_all
@@ -19,10 +19,17 @@ def _check_chip(chip: str) -> None:
         raise ValueError(f"chip must be one of {', '.join(CHIPS)}, but is {chip!r}")
 
 
-def _price(step: Step, chip: str, size: Size, libtpu: bool, progress: Progress) -> Estimate:
+def _price(
+    step: Step,
+    chip: str,
+    size: Size,
+    libtpu: bool,
+    progress: Progress,
+    sequences: Sequence[tuple[int, int]] = (),
+) -> Estimate:
     compiled = compile_all(step, chip, progress) if libtpu and plugins.can_load_libtpu() else {}
     weights = host_state.parameter_shapes() if size.batch else set()
-    return Pricing(step, chip, progress).estimate(compiled, size, weights)
+    return Pricing(step, chip, progress, sequences=sequences).estimate(compiled, size, weights)
 
 
 def estimate(
@@ -32,6 +39,7 @@ def estimate(
     batch_size: int | None = None,
     tokens: int | None = None,
     libtpu: bool = True,
+    sequences: Sequence[tuple[int, int]] = (),
 ) -> Estimate:
     """Prices one steady-state call of `step()` on `chip`, without running its model.
 
@@ -40,10 +48,13 @@ def estimate(
     that `step` made and kept elsewhere has no value. No other thread may use the device meanwhile.
 
     `batch_size` and `tokens` are those of one call. With `libtpu=False`, an installed libtpu is not
-    asked, which saves its compiles.
+    asked, which saves its compiles. `sequences` has each one's queries and keys, for
+    `paged_attention`, which is otherwise priced as if its page table were full.
     """
     _check_chip(chip)
     size = Size(batch_size, tokens)
+    if not all(0 <= queries <= keys for queries, keys in sequences):
+        raise ValueError("each of sequences must be (queries, keys), with 0 <= queries <= keys")
     with Progress() as progress:
         recorded = record(step, chip, progress)
         for site in dict.fromkeys(each.site for each in recorded.placeholders):
@@ -52,7 +63,7 @@ def estimate(
                 "model's results to be zeros. If it chooses what runs, a real run may differ."
             )
             warnings.warn_explicit(message, UserWarning, site.file, site.line)
-        return _price(recorded, chip, size, libtpu, progress)
+        return _price(recorded, chip, size, libtpu, progress, sequences)
 
 
 def estimate_program(stablehlo: str, chip: str = "v5e", *, libtpu: bool = True) -> Estimate:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from torch_tpu._chip_model import Projection, batches, errors, hlo, project
+from torch_tpu._chip_model.kernels import Sequences
 from torch_tpu._estimate import libtpu
 from torch_tpu._estimate.progress import Progress
 from torch_tpu._estimate.recording import Step
@@ -96,7 +97,9 @@ def total_of(step: Step, compiled: Mapping[str, Compiled]) -> Compiled:
 class Pricing:
     """A step on the model of a chip."""
 
-    def __init__(self, step: Step, chip: str, progress: Progress, devices: int = 1) -> None:
+    def __init__(
+        self, step: Step, chip: str, progress: Progress, devices: int = 1, sequences: Sequences = ()
+    ) -> None:
         """`devices` is the least that the slice has."""
         self.step, self.chip, self.devices = step, chip, devices
         self._keys = [(each.text, tuple(each.replicas)) for each in step.launches]
@@ -105,7 +108,7 @@ class Pricing:
         self._distinct: dict[tuple[str, tuple[int, ...]], Projection] = {}
         for number, (text, replicas) in enumerate(distinct, start=1):
             progress.task = f"pricing program {number} of {len(distinct)} for {chip}"
-            self._distinct[text, replicas] = project(text, chip, replicas, devices)
+            self._distinct[text, replicas] = project(text, chip, replicas, devices, sequences)
         #: One for each launch.
         self.projections = [self._distinct[key] for key in self._keys]
         self.seconds = sum(each.seconds for each in self.projections)

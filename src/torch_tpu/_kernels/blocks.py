@@ -17,6 +17,8 @@ Request = dict[str, Any]
 _LANES = 128
 #: With more blocks of keys, the fused gradient's copy of the queries for each takes too much room.
 _MOST_FUSED_BLOCKS = 8
+#: The paged kernel's body has a copy written out for each page of a block.
+_MOST_PAGE_COPIES = 128
 
 
 class Tuning(NamedTuple):
@@ -116,8 +118,23 @@ def _grouped_product(request: Request, tuning: Tuning) -> Iterator[Request]:
     yield tiles(_LANES, _LANES, _LANES)
 
 
+def _chip_of(request: Request) -> str:
+    named = (chip for chip, facts in CHIPS.items() if request["chip"] in facts.libtpu_names)
+    return next(named, INTERPRETED_CHIP)
+
+
+def _paged_attention(request: Request, _tuning: Tuning) -> Iterator[Request]:
+    """JAX's own table has 32 queries for most shapes, and 512 keys or more."""
+    (_, (tokens, _, _)), (_, (_, page, both, _)), *_, (_, (_, pages)) = request["operands"]
+    name = CHIPS[_chip_of(request)].libtpu_names[-1]
+    kind = name if name.startswith("TPU") else f"TPU {name}"
+    for rows, keys in ((32, 512 if both > 4 else 1024), (16, 256), (8, _LANES)):
+        at_once = min(max(keys // page, 1), pages, _MOST_PAGE_COPIES)
+        yield {"blocks": [min(rows, tokens + -tokens % 8), at_once], "device_kind": kind}
+
+
 def choices(request: Request) -> Iterator[Request]:
     """The members to add to the request, the fastest first."""
-    of_kind = _attention if request["function"].startswith("attention") else _grouped_product
-    named = (chip for chip, facts in CHIPS.items() if request["chip"] in facts.libtpu_names)
-    return of_kind(request, tuning_for(next(named, INTERPRETED_CHIP)))
+    kinds = {"attention": _attention, "paged": _paged_attention}
+    of_kind = kinds.get(request["function"].partition("_")[0], _grouped_product)
+    return of_kind(request, tuning_for(_chip_of(request)))

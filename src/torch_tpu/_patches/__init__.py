@@ -5,16 +5,20 @@ A wrapper leaves other devices as they were.
 
 import os
 import sys
+from collections.abc import Callable
+from types import ModuleType
 
 import torch
 
 from torch_tpu._patches import (
     accelerate,
     adafactor,
+    batching,
     data_parallel,
     defaults,
     distributed,
     fake_guard,
+    generation,
     grad_scaler,
     lbfgs,
     lightning,
@@ -22,6 +26,7 @@ from torch_tpu._patches import (
     profiler,
     sync_batch_norm,
     tensors,
+    torchao,
     torchtitan,
     trainer,
 )
@@ -196,6 +201,59 @@ TRANSFORMERS_GROUPS = Patch(
     "It copies the keys and values for each query head, but on the devices of a fixed list.",
     {"transformers.integrations.sdpa_attention:use_gqa_in_sdpa": defaults.keep_heads_grouped},
 )
+_GENERATION = "transformers.generation"
+TOP_P = Patch(
+    "Top-p sampling without a sort",
+    "It sorts the vocabulary, which is slow on a TPU and takes many seconds to compile.",
+    {f"{_GENERATION}.logits_process:TopPLogitsWarper.__call__": generation.top_p_without_sorting},
+)
+DEFERRED_STOP = Patch(
+    "generate without a wait for each token",
+    "It reads whether to stop a step late only on the devices of a fixed list, by pinned copies.",
+    {
+        f"{_GENERATION}.utils:DeferredStopCheck.is_supported": generation.defer_on_the_device,
+        f"{_GENERATION}.utils:DeferredStopCheck.__init__": generation.read_a_step_behind,
+    },
+)
+_BATCHING = f"{_GENERATION}.continuous_batching"
+_MANAGER = f"{_BATCHING}.continuous_api:ContinuousBatchingManager"
+_WARPER = f"{_BATCHING}.cb_logits_processors:ContinuousBatching{{}}LogitsWarper.__call__"
+CONTINUOUS_BATCHING = Patch(
+    "Paged attention in the continuous batching of transformers",
+    "Its block tables, asynchronous mode and sizing of the cache know a fixed list of devices.",
+    {
+        f"{_MANAGER}.__init__": batching.choose_paged_attention,
+        f"{_MANAGER}.switch_to_cb_friendly_attn": batching.keep_paged_attention,
+        f"{_MANAGER}._run_probe_and_infer_num_sectors": batching.size_for_the_device,
+        f"{_MANAGER}._build_cache_and_batch_processor": batching.run_in_buckets,
+        f"{_BATCHING}.continuous_api:hook_cached_tensor_meta": batching.probe_without_attending,
+        f"{_BATCHING}.cache:group_layers_by_attn_type": batching.page_sliding_layers_too,
+        _WARPER.format("TopK"): generation.each_top_k_without_sorting,
+        _WARPER.format("TopP"): generation.each_top_p_without_sorting,
+    },
+)
+_INT4 = "torchao.quantization.quantize_.workflows.int4.int4_tile_packed_to_4d_tensor"
+TORCHAO_INT4 = Patch(
+    "torchao's int4 weights",
+    "It asks for the GPU's compute capability, wherever the weight is.",
+    {f"{_INT4}:Int4TilePackedTo4dTensor.from_hp": torchao.pack_without_a_gpu},
+)
+_QUANT_API = "torchao.quantization.quant_api"
+TORCHAO_FLOAT8 = Patch(
+    "torchao's float8 activations",
+    "It asks for a recent GPU, wherever the weight is.",
+    {
+        f"{_QUANT_API}:_float8_dynamic_activation_float8_weight_quantize_tensor": (
+            torchao.scale_without_a_gpu
+        )
+    },
+    needs=(f"{_QUANT_API}:_check_hardware_support",),
+)
+TORCHAO_INT8 = Patch(
+    "torchao's int8 activations without a read in each layer",
+    "It prints each input to see whether it is fake, and multiplies odd sizes on the CPU.",
+    {"torchao.kernel.intmm:safe_int_mm": torchao.multiply_without_reading},
+)
 TORCHTITAN = Patch(
     "TorchTitan's mixtures of experts",
     "It orders their tokens with a Triton kernel.",
@@ -236,12 +294,16 @@ LIGHTNING = Patch(
 )
 
 
-def _apply_with(module: str, name: str, patch: Patch) -> None:
-    """Once the module has been imported, which `name` shows."""
+def _once_imported(module: str, name: str, action: Callable[[ModuleType], None]) -> None:
+    """`name` shows that the module has run to its end."""
     if hasattr(sys.modules.get(module), name):
-        apply(patch)
+        action(sys.modules[module])
     else:
-        imports.after_import(module, lambda _: apply(patch))
+        imports.after_import(module, action)
+
+
+def _apply_with(module: str, name: str, patch: Patch) -> None:
+    _once_imported(module, name, lambda _: apply(patch))
 
 
 def install() -> None:
@@ -255,6 +317,13 @@ def install() -> None:
     _apply_with(f"{_FSDP}._fsdp_state", "FSDPState", FSDP_OFFLOAD)
     _apply_with("transformers.utils", "is_torch_available", TRANSFORMERS_FLEX)
     _apply_with("transformers.integrations.sdpa_attention", "repeat_kv", TRANSFORMERS_GROUPS)
+    _apply_with(f"{_GENERATION}.logits_process", "TopPLogitsWarper", TOP_P)
+    _apply_with(f"{_GENERATION}.utils", "GenerationMixin", DEFERRED_STOP)
+    _apply_with(f"{_BATCHING}.continuous_api", "ContinuousMixin", CONTINUOUS_BATCHING)
+    _once_imported("transformers.modeling_utils", "AttentionInterface", batching.register_attention)
+    _apply_with(_INT4, "Int4TilePackedTo4dTensor", TORCHAO_INT4)
+    _apply_with(_QUANT_API, "quantize_", TORCHAO_FLOAT8)
+    _apply_with("torchao.kernel.intmm", "safe_int_mm", TORCHAO_INT8)
     _apply_with("torchtitan.models.moe.kernels", "fill_indices_wrapper", TORCHTITAN)
     if os.environ.get("WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ:
         _apply_with("accelerate.state", "PartialState", ACCELERATE)

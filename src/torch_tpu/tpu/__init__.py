@@ -26,7 +26,10 @@ from torch_tpu.tpu._devices import (
     synchronize,
     wait_for_compiles,
 )
+from torch_tpu.tpu._host_copies import HostCopy, copy_to_host_async
 from torch_tpu.tpu._modes import EagerMode, Precision, precision, set_eager_mode
+from torch_tpu.tpu._paged import paged_attention
+from torch_tpu.tpu._sampling import truncate_logits
 from torch_tpu.tpu._streams import (
     Event,
     Stream,
@@ -66,11 +69,13 @@ __all__ = [
     "DeviceProperties",
     "EagerMode",
     "Event",
+    "HostCopy",
     "Precision",
     "Stream",
     "StreamContext",
     "amp",
     "can_device_access_peer",
+    "copy_to_host_async",
     "current_device",
     "current_stream",
     "default_stream",
@@ -100,6 +105,7 @@ __all__ = [
     "memory_reserved",
     "memory_stats",
     "memory_summary",
+    "paged_attention",
     "pallas",
     "pending_program",
     "precision",
@@ -118,6 +124,7 @@ __all__ = [
     "stats",
     "stream",
     "synchronize",
+    "truncate_logits",
     "wait_for_compiles",
 ]
 

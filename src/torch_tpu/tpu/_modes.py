@@ -54,6 +54,16 @@ def precision(level: Precision) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def fixed_shapes() -> Iterator[None]:
+    """For a caller with a few shapes of its own choosing, each of which is to be one program."""
+    previous = _C.exchange_fixed_shapes(True)
+    try:
+        yield
+    finally:
+        _C.exchange_fixed_shapes(previous)
+
+
+@contextlib.contextmanager
 def in_context(key: str, value: object) -> Iterator[None]:
     """Keeps `value` where the extension finds it, on this thread and on those of its gradients."""
     previous = _C.object_in_context(key)

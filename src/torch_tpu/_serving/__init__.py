@@ -1,0 +1,1 @@
+"""The device's side of the continuous batching in `transformers`. See docs/serving.md."""

@@ -133,7 +133,9 @@ Value convert(Value x, DType dtype) {
   if (from == DType::Bool && is_float(dtype)) return select(x, constant(x.builder(), dtype, 1), 0);
   // XLA saturates a float that is out of range, where C++ on the CPU wraps it through an int.
   if (is_float(from) && is_integer(dtype) && byte_size(dtype) < 4) x = convert(x, DType::I32);
-  if (from != DType::F32 && is_float(dtype) && byte_size(dtype) < 4) x = convert(x, DType::F32);
+  const bool is_exact = is_integer(from) && byte_size(from) == 1 && byte_size(dtype) == 2;
+  if (from != DType::F32 && is_float(dtype) && byte_size(dtype) < 4 && !is_exact)
+    x = convert(x, DType::F32);
   return elementwise("stablehlo.convert", {x}, dtype);
 }
 

@@ -233,7 +233,8 @@ Cuts ends_of_loops(Trace& trace, const Call& call) {
 
 Cuts end_before_captured(Trace& trace, const Call& call) {
   const auto& [operation, shapeless_hash, operands, results, origin] = call;
-  if (operation == nullptr || !operation->is_captured || origin.in_backward() || origin.taped)
+  if (operation == nullptr || !operation->is_captured || origin.in_backward() || origin.taped ||
+      runtime::shapes_are_fixed())
     return {};
   size_t before = trace.end();
   while (before > trace.begin() && trace.at(before - 1).shapeless_hash != shapeless_hash) --before;

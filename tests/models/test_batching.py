@@ -60,9 +60,34 @@ def assert_batches_like_generate(kind, attention=None, reference=None, config=No
     return any("paged attention" in str(row) for row in found.tables()["kernels"].rows)
 
 
-def test_llama_takes_paged_attention_by_itself():
+def test_llama_takes_paged_attention_by_itself(caplog):
     assert assert_batches_like_generate("llama")
     assert count("programs_in_parts") == count("padded_launches") == 0
+    assert "torch_tpu" not in caplog.text
+
+
+@pytest.mark.parametrize("replays", [None, False])
+def test_the_model_is_replayed_with_its_newest_weights(replays):
+    theirs, (prompt,), calls = model_of("llama"), prompts_of([5]), []
+    model = copy.deepcopy(theirs).to(DEVICE)
+    model.lm_head.register_forward_hook(lambda *_: calls.append(None))
+    generation = GenerationConfig(max_new_tokens=10, eos_token_id=-1)
+    for _ in range(2):
+        found = model.generate_batch(
+            [prompt], generation, settings(use_cuda_graph=replays), persistent_manager=True
+        )
+        assert [each.generated_tokens for each in found.values()] == [greedy(theirs, prompt, 10)]
+        for each in (theirs, model):
+            each.model.layers[0].mlp.up_proj.weight.detach().neg_()
+    assert len(calls) > 20 if replays is False else len(calls) == 3  # two probes and one shape
+
+
+def test_a_model_that_reads_its_values_is_not_replayed(caplog):
+    theirs, (prompt,) = model_of("llama"), prompts_of([9])
+    model = copy.deepcopy(theirs).to(DEVICE)
+    model.lm_head.register_forward_hook(lambda _, __, y: y if y.isfinite().all() else y * 0)
+    assert batched(model, [prompt])[0].generated_tokens == greedy(theirs, prompt, 10)
+    assert "the model's Python runs for every batch" in caplog.text
 
 
 def test_gpt2_with_a_cache_that_is_sized_for_it():

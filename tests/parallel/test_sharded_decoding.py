@@ -1,6 +1,5 @@
 """Tensor parallel decoding with `transformers`, on a slice of the strict plugin."""
 
-import pytest
 import torch
 import transformers
 from hosts import HOSTS
@@ -8,7 +7,6 @@ from jobs import script, torchrun
 from support import finish_script
 
 
-@pytest.mark.full
 def test_one_launch_a_token(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "vocab_size": 96}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4}
@@ -25,27 +23,18 @@ def test_one_launch_a_token(tmp_path):
         assert model.model.layers[0].mlp.up_proj.weight.to_local().shape == (24, 64)
 
         def generate(tokens):
-            prompt = torch.tensor([{prompt}]).to(model.device)
-            cache = transformers.StaticCache(model.config, 64)
-            with torch.tpu.distributed.spmd_safe():
-                made = model.generate(prompt, max_new_tokens=tokens, cache=cache, disable_compile=True)
-            return made[0, 5:].tolist()
-
-        def generate_batch(tokens):
             generation = transformers.GenerationConfig(max_new_tokens=tokens, eos_token_id=-1)
             settings = transformers.ContinuousBatchingConfig(num_blocks=4, page_size=32)
+            torch.tpu.reset_stats()
             found = model.generate_batch([{prompt}], generation, settings, progress_bar=False)
-            return next((each.generated_tokens for each in found.values()), None)
+            assert [each.generated_tokens for each in found.values()] == [{wanted}[:tokens]]
+            return torch.tpu.stats()
 
-        for way in (generate_batch, generate):
-            way(20)
-            counts = []
-            for tokens in (20, 40):
-                torch.tpu.reset_stats()
-                assert way(tokens) == {wanted}[:tokens]
-                counts.append(torch.tpu.stats())
-            for name, more in [("launches", 20), ("compiles", 0), ("unfused_collectives", 0)]:
-                assert counts[1][name] - counts[0][name] == more, (way, name, counts)
+        _, short, long = map(generate, (2, 20, 40))
+        for name, more in [("launches", 20), ("compiles", 0), ("unfused_collectives", 0)]:
+            assert long[name] - short[name] == more, (name, short, long)
+        made = model.generate(torch.tensor([{prompt}]).to(model.device), max_new_tokens=2)
+        assert made[0, 5:].tolist() == {wanted[:2]}
         dist.destroy_process_group()
     """
-    finish_script(torchrun(4, script(tmp_path, source), **HOSTS["vm"].environment(tmp_path)), 300)
+    finish_script(torchrun(4, script(tmp_path, source), **HOSTS["vm"].environment(tmp_path)))

@@ -25,7 +25,9 @@ LOWER("_weight_int8pack_mm", [](Precision precision, Value x, Value weight, Valu
 // store this layout, so it cannot change.
 constexpr int64_t kNibbles = 8, kTileColumns = 16;
 
-Value nibble_shifts(Value like) { return convert(iota_like(like, 1) * 4, like.dtype()); }
+Value nibble_shifts(Value like) {
+  return along(iota(like.builder(), {like.dtype(), {kNibbles}}, 0) * 4, like, 1);
+}
 
 Value pack_int4(Value pairs, int64_t tiles) {
   require(pairs.rank() == 2 && pairs.dtype() == DType::U8,
@@ -56,21 +58,24 @@ Value int4_mm(Op& op, Precision precision, Value x, Value packed, int64_t group,
   require(affine.dims() == Dims{columns / group, rows, 2} && affine.dtype() == x.dtype(),
           "expected scales and zeros of ", Type{x.dtype(), {columns / group, rows, 2}},
           ", but got ", affine.type());
-  const Value words = broadcast_in_dim(reshape(packed, {packed.size(0), columns}),
-                                       {packed.size(0), kNibbles, columns}, {0, 2});
-  const Value levels =
-      reshape(shift_right_logical(words, nibble_shifts(words)) & 15, {rows, columns});
-  const auto for_each_weight = [&](Value numbers) {
-    return reshape(broadcast_in_dim(numbers, {rows, columns / group, group}, {1, 0}),
-                   levels.dims());
-  };
+  // As [column, nibble, word], nothing is spread along the last axis, which is slow on a TPU.
+  const Dims dims{columns, kNibbles, packed.size(0)};
+  const Value words =
+      broadcast_in_dim(transpose(reshape(packed, {dims[2], columns}), {1, 0}), dims, {0, 2});
+  const Value levels = shift_right_logical(words, nibble_shifts(words)) & 15;
   const auto part = [&](int64_t i) {
-    return widen(reshape(slice_in_dim(affine, 2, i, i + 1), {columns / group, rows}));
+    const Value numbers =
+        reshape(slice_in_dim(affine, 2, i, i + 1), {columns / group, dims[2], kNibbles});
+    return widen(transpose(numbers, {0, 2, 1}));
+  };
+  const auto for_each_weight = [&](Value numbers) {
+    return reshape(
+        broadcast_in_dim(numbers, {columns / group, group, kNibbles, dims[2]}, {0, 2, 3}), dims);
   };
   const Value weight = convert(levels, widened(x.dtype())) * for_each_weight(part(0)) +
                        for_each_weight(part(1) - 8 * part(0));
-  return convert(contract(op, precision, x, transpose(convert(weight, x.dtype()), {1, 0}), 0),
-                 x.dtype());
+  const Value y = contract(op, precision, x, convert(weight, x.dtype()), 0);
+  return reshape(transpose(convert(y, x.dtype()), {0, 2, 1}), {x.size(0), rows});
 }
 LOWER("_weight_int4pack_mm", int4_mm);
 

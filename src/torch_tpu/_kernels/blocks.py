@@ -124,11 +124,13 @@ def _chip_of(request: Request) -> str:
 
 
 def _paged_attention(request: Request, _tuning: Tuning) -> Iterator[Request]:
-    """JAX's own table has 32 queries for most shapes, and 512 keys or more."""
-    (_, (tokens, _, _)), (_, (_, page, both, _)), *_, (_, (_, pages)) = request["operands"]
+    """JAX's own table has 32 queries for most shapes, and 512 keys or more. The kernel computes
+    whole blocks for each sequence, so by the chip model decoding is faster with smaller ones."""
+    (_, (tokens, _, _)), (_, (_, page, both, _)), *_, (_, (sequences, pages)) = request["operands"]
     name = CHIPS[_chip_of(request)].libtpu_names[-1]
     kind = name if name.startswith("TPU") else f"TPU {name}"
-    for rows, keys in ((32, 512 if both > 4 else 1024), (16, 256), (8, _LANES)):
+    most_rows, most_keys = (8, 256) if tokens <= 2 * sequences else (32, 512)
+    for rows, keys in ((most_rows, most_keys * (1 if both > 4 else 2)), (8, _LANES)):
         at_once = min(max(keys // page, 1), pages, _MOST_PAGE_COPIES)
         yield {"blocks": [min(rows, tokens + -tokens % 8), at_once], "device_kind": kind}
 

@@ -1,7 +1,6 @@
 """`torch.tpu.paged_attention` as an attention implementation of `transformers`."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +45,9 @@ class Step:
         self.cached: dict[int, list[Any]] = {}
         self._newest: tuple[Tensor, Tensor, int] | None = None
 
+    def arguments(self) -> dict[str, Any]:
+        return {"attention_mask": self.mask, "cache": self, "paged_step": self, "use_cache": False}
+
     def update(
         self, key: Tensor, value: Tensor, layer: int, kwargs: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
@@ -65,8 +67,7 @@ class Step:
         return query.transpose(1, 2)
 
 
-@dataclass
-class Sequences:
+class Sequences(NamedTuple):
     """Pages and slots are those of the first layer. Each other layer has the pages that follow."""
 
     slots: Tensor
@@ -75,26 +76,32 @@ class Sequences:
     starts: Tensor
 
 
+class Layout(NamedTuple):
+    page_size: int
+    #: By layer, for those that have one.
+    windows: dict[int, int]
+
+
 class PagedStep(Step):
-    def __init__(self, pages: Tensor, sequences: Sequences, windows: dict[int, int]) -> None:
-        super().__init__(pages.device)
-        self._pages, self._sequences, self._windows = pages, sequences, windows
-        self._rows = pages.flatten(0, 1).view(stored_dtype(pages.dtype))
+    def __init__(self, rows: Tensor, sequences: Sequences, layout: Layout) -> None:
+        """`rows` is the cache as (slot, 2 * key head, feature), in its `stored_dtype`."""
+        super().__init__(rows.device)
+        self._rows, self._sequences, self._layout = rows, sequences, layout
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, layer: int, **options: Any
     ) -> Tensor:
-        _, page, both, width = self._pages.shape
-        of, heads = self._sequences, both // 2
+        rows, of, page = self._rows, self._sequences, self._layout.page_size
+        heads, width = rows.size(1) // 2, rows.size(2)
         new = torch.stack([_widened(x, heads, width) for x in (key, value)], 2).flatten(1, 2)
-        self._rows.index_put_((of.slots + layer * page,), new.view(self._rows.dtype))
+        rows.index_put_((of.slots + layer * page,), new.view(rows.dtype))
         output = tpu.paged_attention(
             _widened(query, query.size(1) // key.size(1) * heads, width),
-            self._pages,
+            rows.view(key.dtype).unflatten(0, (-1, page)),
             of.lengths,
             of.table + layer,
             of.starts,
-            sliding_window=self._windows.get(layer),
+            sliding_window=self._layout.windows.get(layer),
             **options,
         )
         return output[None, :, : query.size(1), : query.size(3)]

@@ -19,19 +19,17 @@ from transformers.generation.continuous_batching.model_runner import ModelRunner
 from transformers.generation.continuous_batching.requests import RequestStatus
 
 from torch_tpu import tpu
-from torch_tpu._serving.attention import PagedStep, Sequences
+from torch_tpu._serving.attention import Sequences
 from torch_tpu.tpu._modes import fixed_shapes
 
-_FEWEST_TOKENS = 16
-#: Up to here a step mostly waits for its weights, so padding costs little.
-_MOST_COARSE_TOKENS = 256
+#: A small step mostly waits for its weights, so its padding costs little.
+_SMALL_BUCKETS = 16, 32, 64, 128, 192, 256, 384
 
 
 def token_buckets(most: int) -> list[int]:
-    """Powers of two, and for large batches also half as much again."""
-    powers = [_FEWEST_TOKENS << i for i in range(most.bit_length())]
-    halves = [size * 3 // 2 for size in powers if size >= _MOST_COARSE_TOKENS]
-    return [*sorted(size for size in powers + halves if size < most), most]
+    """From 1,024 on there are four for each doubling."""
+    large = {quarters << i for i in range(8, most.bit_length()) for quarters in range(2, 8)}
+    return [*sorted(size for size in {*_SMALL_BUCKETS, *large} if size < most), most]
 
 
 def _filled(values: Any, length: int, fill: int = 0) -> np.ndarray:
@@ -39,16 +37,16 @@ def _filled(values: Any, length: int, fill: int = 0) -> np.ndarray:
 
 
 class Batches(ContinuousBatchingAsyncIOs):
-    def __init__(self, processor: Any, pages: Tensor, windows: dict[int, int]) -> None:
+    def __init__(self, processor: Any, rows: Tensor) -> None:
         cache, settings = processor.cache, processor.cb_config
         given = cache, processor.config, settings, torch.device("cpu"), processor.model_dtype
         hosts = [ContinuousBatchingIOs(*given, processor.logit_processor) for _ in range(2)]
         pairs: Any = [SimpleNamespace(host_io=host, tokens=None) for host in hosts]
         self.io_pairs, self.current_pair = pairs, 0
-        self.device, self.max_batch_tokens = pages.device, cache.max_batch_tokens
+        self.device, self.max_batch_tokens = rows.device, cache.max_batch_tokens
         self.compute_stream: Any = None
         self.buckets = token_buckets(cache.max_batch_tokens)
-        self._pages, self._windows, self._scheduler = pages, windows, processor.scheduler
+        self._rows, self._page_size, self._scheduler = rows, settings.page_size, processor.scheduler
         self._output = hosts[0].output_ids[:, : settings.max_requests_per_batch + 1].to(self.device)
 
     @property
@@ -92,7 +90,7 @@ class Batches(ContinuousBatchingAsyncIOs):
     def padded(self, size: int, requests: int) -> dict[str, Any]:
         """The model's arguments for so many tokens, with the batch's first `requests`."""
         host = self._pair.host_io
-        rows, page = min(size, host.max_requests_per_batch), self._pages.size(1)
+        rows, page = min(size, host.max_requests_per_batch), self._page_size
         starts = host.cumulative_seqlens_q.numpy()[: requests + 1]
         tokens = int(starts[-1])
         positions = host.position_ids.numpy()[:tokens]
@@ -115,16 +113,12 @@ class Batches(ContinuousBatchingAsyncIOs):
             torch.from_numpy(np.asarray(x)).to(self.device, non_blocking=True)
             for x in (for_tokens, for_requests, table)
         )
-        sequences = Sequences(by_token[2], by_request[1, :rows], pages, by_request[0])
-        step = PagedStep(self._pages, sequences, self._windows)
         self._carried = by_token[3]
         return {
-            "input_ids": by_token[:1].clone(),
+            "input_ids": by_token[:1],
             "position_ids": by_token[1:2],
-            "attention_mask": step.mask,
-            "cache": step,
-            "paged_step": step,
-            "use_cache": False,
+            "rows": self._rows,
+            "sequences": Sequences(by_token[2], by_request[1, :rows], pages, by_request[0]),
             "logits_indices": by_request[2, :rows],
             "logits_processor_args": by_request[3:, :rows],
             "max_length_q": size,
@@ -164,16 +158,17 @@ class Batches(ContinuousBatchingAsyncIOs):
 class Runner(ModelRunner):
     inputs_and_outputs: Batches
 
-    def __init__(self, processor: Any, warms_up: bool) -> None:
+    def __init__(self, processor: Any, forward: Any, warms_up: bool) -> None:
         given = processor.logit_processor, processor.cb_config, processor.inputs_and_outputs
         super().__init__(*given, processor.cache, processor.do_sample, processor.return_logprobs)
+        self._forward = forward
         self._is_sharded, self._warms_up = processor.distributed_helper.tp_size > 1, warms_up
 
     def compute_batch(self, model: torch.nn.Module, batch_data: dict[str, Any]) -> None:
         batches = self.inputs_and_outputs
         together = tpu.distributed.spmd_safe if self._is_sharded else contextlib.nullcontext
         with tpu.device(batches.device), fixed_shapes(), together():
-            super().compute_batch(model, batch_data)
+            super().compute_batch(self._forward, batch_data)
             batches.launch()
 
     @torch.no_grad()

@@ -9,6 +9,7 @@ from transformers.generation.continuous_batching import cache as paged_cache
 from torch_tpu import _C, tpu
 from torch_tpu._serving import attention
 from torch_tpu._serving.batches import Batches, Runner
+from torch_tpu._serving.replay import Forward
 
 #: Each shape of batch is a program, and a step of this many tokens already fills the matrix units.
 _BATCH_TOKENS, _REQUESTS, _FEWEST_REQUESTS = 2048, 256, 16
@@ -23,8 +24,7 @@ def cached_shapes(model: Any) -> dict[int, list[Any]]:
     """From a forward pass that is recorded, and whose results are dropped."""
     step = attention.Step(model.device)
     zeros = torch.zeros((1, 2), dtype=torch.int32).to(model.device)
-    given = {"attention_mask": step.mask, "cache": step, "paged_step": step, "use_cache": False}
-    model(input_ids=zeros, position_ids=zeros, **given)
+    model(input_ids=zeros, position_ids=zeros, **step.arguments())
     return step.cached
 
 
@@ -72,6 +72,7 @@ def configure(manager: Any, asked: Any, hints: Any) -> None:
     settings.varlen_compile_config = settings.decode_compile_config = None
     settings.use_async_batching = False  # until `build` has replaced its part
     manager._tpu_longest_request = longest
+    manager._tpu_replays = asked.use_cuda_graph not in (False, (False, False))
     # A server's first requests should not wait, but one call needs only some of the shapes.
     manager._tpu_warms_up = not (hints and hints.num_requests)
 
@@ -131,9 +132,10 @@ def build(manager: Any, original: Any, shapes: dict[int, list[Any]], settings: A
     # The first write gives the engine's bytes the shape and dtype that they keep on the device.
     rows = cache.cache_tensor.view(attention.stored_dtype(cache.dtype)).view(-1, *row).zero_()
     allocator._copy_view = rows.view(-1, allocator.tokens_per_block, *row)
-    pages = rows.view(cache.dtype).view(-1, settings.page_size, *row)
-    processor.inputs_and_outputs = Batches(processor, pages, _windows(processor.config))
-    processor.model_runner = Runner(processor, manager._tpu_warms_up)
+    layout = attention.Layout(settings.page_size, _windows(processor.config))
+    forward = Forward(manager.model, layout, manager._tpu_replays)
+    processor.inputs_and_outputs = Batches(processor, rows)
+    processor.model_runner = Runner(processor, forward, manager._tpu_warms_up)
     processor.use_async_batching = True
-    tpu.synchronize(pages.device)
+    tpu.synchronize(rows.device)
     return processor

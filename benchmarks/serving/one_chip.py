@@ -41,7 +41,7 @@ def stacked_token(model: Any, count: int, blocks: int) -> Any:
     stack = torch.zeros(shape, dtype=torch.bfloat16, device="tpu")
     tokens, *rest = (
         torch.zeros(size, dtype=torch.int32).to("tpu")
-        for size in [(1, count), count, count, (count, 8), count + 1]
+        for size in [(1, count), (count,), (count,), (count, 8), (count + 1,)]
     )
 
     def token() -> Tensor:

@@ -144,12 +144,12 @@ inline constexpr int64_t kFewestKernelTokens = 512;
 /// Up to this many queries, attention under a mask skips the ends of the keys that none of them
 /// sees.
 inline constexpr int64_t kMostDecodedQueries = 8;
-/// It then takes at least so many keys at a time, and more until they have so many bytes. A trip of
-/// a loop costs microseconds, in which a TPU reads megabytes.
+/// It then takes at least so many keys at a time, and more until one sequence's have so many bytes.
+/// A trip of a loop costs microseconds, in which a TPU reads megabytes.
 struct KeyBlock {
   int64_t keys, bytes;
 };
-inline constexpr KeyBlock kKeyBlock{64, 256 << 10}, kKeyBlockOnMatrixUnits{512, 8 << 20};
+inline constexpr KeyBlock kKeyBlock{64, 64 << 10}, kKeyBlockOnMatrixUnits{512, 4 << 20};
 /// The paged kernel keeps its table in the core's scalar memory, of which this is half.
 inline constexpr int64_t kMostPageTableEntries = 1 << 17;
 /// Rows from which a grouped product goes to a kernel: its smallest tile.

@@ -22,6 +22,11 @@ inline Options quick_cpu_compile_options(std::string_view text) {
           {"xla_llvm_disable_expensive_passes", true},
           // Setting LLVM up for each of its 32 modules would take a fifth of the compile.
           {"xla_cpu_parallel_codegen_split_count", int64_t{1}},
+          // Only the optimiser reads these, and the usual scheduler is the slower to run.
+          {"xla_llvm_enable_alias_scope_metadata", false},
+          {"xla_llvm_enable_noalias_metadata", false},
+          {"xla_llvm_enable_invariant_load_metadata", false},
+          {"xla_cpu_enable_concurrency_optimized_scheduler", false},
           // The older emitters round float8 wrongly.
           {"xla_cpu_use_fusion_emitters", text.find("f8E") != std::string_view::npos}};
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -23,8 +24,8 @@ def _store(ref: Any, value: Array, mask: Array) -> None:
 
 @contextlib.contextmanager
 def _interpreted() -> Iterator[None]:
-    """The kernel has no such option. The interpreter can neither reshape a reference, nor store to a
-    part of one under a mask."""
+    """The kernel has no such option. The interpreter can neither reshape a reference, nor store to
+    a part of one under a mask."""
     copies: Any = kernel.MultiPageAsyncCopyDescriptor
     wait, call = copies.wait, functools.partial(pallas.pallas_call, interpret=True)
     with (
@@ -72,7 +73,7 @@ def paged_attention(
     sequences = _sequences(request, pages.shape[1], queries, keys, table)
     way = _interpreted() if request["interpret"] else _for_a_chip(request)
     with way, set_xla_metadata(paged_blocks=f"{rows} {pages_at_once} {request['window'] or 0}"):
-        output = kernel.ragged_paged_attention.__wrapped__(
+        output = inspect.unwrap(kernel.ragged_paged_attention)(  # with no cache of traces
             padded,
             pages,
             *sequences,

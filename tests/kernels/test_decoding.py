@@ -89,4 +89,4 @@ def test_an_estimate_takes_the_cache_to_be_full():
     torch.tpu.synchronize()
     found = torch_tpu.estimate(lambda: attend(query, *cache, mask), "v6e")
     assert cache.nbytes < found.bytes_accessed < 1.2 * cache.nbytes
-    assert found.peak_bytes < torch.tpu.memory_allocated() + cache[0, :, :, :512].nbytes
+    assert found.peak_bytes < torch.tpu.memory_allocated() + cache[0, :, :, :1024].nbytes

@@ -143,25 +143,41 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("name", STEPS)
-def test_jaxlib_verifies_the_mosaic(name, dtype):
+def verified_bodies(step):
     from jax._src.interpreters import mlir
     from jax._src.lib import tpu
     from jaxlib.mlir import ir
     from jaxlib.mlir.passmanager import PassManager
 
-    text = program_text(training(*STEPS[name], dtype=dtype))
-    bodies = re.findall(r"body\\22: \\22([\w+/=]+)", text)
-    assert len(bodies) >= 2
-    for body in map(base64.b64decode, bodies):
+    for body in re.findall(r"body\\22: \\22([\w+/=]+)", program_text(step)):
         with mlir.make_ir_context() as context:
             context.allow_unregistered_dialects = True
             tpu.register_dialect(context)
-            module = ir.Module.parse(body)
+            module = ir.Module.parse(base64.b64decode(body))
             PassManager.parse("builtin.module(mosaic-serde{serialize=false})").run(module.operation)
             assert module.operation.verify()
-            assert ("contract_precision<fp32>" in str(module)) == (dtype == torch.float32)
+            yield str(module)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", STEPS)
+def test_jaxlib_verifies_the_mosaic(name, dtype):
+    bodies = list(verified_bodies(training(*STEPS[name], dtype=dtype)))
+    assert len(bodies) >= 2
+    for body in bodies:
+        assert ("contract_precision<fp32>" in body) == (dtype == torch.float32)
+
+
+@pytest.mark.parametrize(
+    "stored", [torch.float32, torch.bfloat16, torch.int8, torch.float8_e4m3fn], ids=str
+)
+def test_jaxlib_verifies_the_paged_kernel(stored):
+    query = torch.zeros(40, 8, 128, dtype=stored if stored.itemsize > 1 else torch.bfloat16)
+    given = [query, torch.zeros(8, 64, 4, 128).to(stored)]
+    given += [torch.zeros(shape, dtype=torch.int32) for shape in (3, (3, 4), 4)]
+    given, options = [x.to(DEVICE) for x in given], {"sliding_window": 9, "soft_cap": 5.0}
+    (body,) = verified_bodies(lambda: torch.tpu.paged_attention(*given, **options))
+    assert "ragged_paged_attention_kernel" in body
 
 
 @pytest.mark.parametrize("name", STEPS)

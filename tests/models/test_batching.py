@@ -24,8 +24,12 @@ CONFIGS = {
 def model_of(kind, attention=None):
     torch.manual_seed(0)
     tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind], **tokens, initializer_range=0.3)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    config = transformers.AutoConfig.for_model(
+        kind, **CONFIGS[kind], **tokens, initializer_range=0.3
+    )
+    return transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=attention
+    ).eval()
 
 
 def prompts_of(lengths):
@@ -39,7 +43,9 @@ def greedy(model, prompt, tokens):
 
 
 def settings(**more):
-    return ContinuousBatchingConfig(**{"page_size": 8, "max_batch_tokens": 32, "num_blocks": 40} | more)
+    return ContinuousBatchingConfig(
+        **{"page_size": 8, "max_batch_tokens": 32, "num_blocks": 40} | more
+    )
 
 
 def batched(model, prompts, tokens=10, config=None, **sampling):
@@ -50,7 +56,7 @@ def batched(model, prompts, tokens=10, config=None, **sampling):
 
 def assert_batches_like_generate(kind, attention=None, reference=None, config=None):
     prompts = prompts_of([1, 45, 8, 17, 3, 30])
-    prompts += [prompts[1][:40] + [5], prompts[5]]  # which share pages
+    prompts += [[*prompts[1][:40], 5], prompts[5]]  # which share pages
     wanted = [greedy(model_of(kind, reference), prompt, 10) for prompt in prompts]
     model = model_of(kind, attention).to(DEVICE)
     before = model.config._attn_implementation
@@ -110,7 +116,9 @@ def test_heads_are_padded_for_the_kernel():
 
 
 def test_a_model_with_attention_of_its_own_keeps_the_mask():
-    manager = model_of("diffllama").to(DEVICE).init_continuous_batching(GenerationConfig(), settings())
+    manager = (
+        model_of("diffllama").to(DEVICE).init_continuous_batching(GenerationConfig(), settings())
+    )
     assert manager.model.config._attn_implementation == "sdpa"
     with pytest.raises(ValueError, match="other keys and values than it caches"):
         batched(model_of("diffllama", "tpu_paged").to(DEVICE), [[1]])
@@ -125,7 +133,9 @@ def test_sampling_with_forks_and_log_probabilities():
     for each in found:
         tokens = torch.tensor([prompt + each.generated_tokens])
         logits = model(tokens).logits[0, 10:-1].detach()
-        logits = transformers.TopPLogitsWarper(0.9)(None, transformers.TopKLogitsWarper(5)(None, logits))
+        logits = transformers.TopPLogitsWarper(0.9)(
+            None, transformers.TopKLogitsWarper(5)(None, logits)
+        )
         wanted = logits.log_softmax(1).gather(1, tokens[0, 11:, None])[:, 0]
         torch.testing.assert_close(torch.tensor(each.logprobs), wanted, atol=1e-4, rtol=0)
 
@@ -161,6 +171,19 @@ def test_a_warm_manager_compiles_nothing_and_outlives_bad_requests():
             assert "at most 64 tokens" in found[i].error
         else:
             assert found[i].generated_tokens == greedy(model, prompt, 12)
+
+
+def test_a_manager_that_is_started_again():
+    model, (prompt,) = model_of("llama"), prompts_of([9])
+    generation = GenerationConfig(max_new_tokens=6, eos_token_id=-1)
+    manager = copy.deepcopy(model).to(DEVICE).init_continuous_batching(generation, settings())
+    for _ in range(2):
+        manager.start()
+        manager.add_request(prompt)
+        result = manager.get_result(timeout=60)
+        manager.stop()
+        assert result.generated_tokens == greedy(model, prompt, 6)
+        assert manager.model.config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3])
@@ -206,7 +229,13 @@ def test_generate_stops_and_streams_as_on_the_cpu(stop):
     for device in ("cpu", DEVICE):
         streamed, options = Streamed(), {"return_dict_in_generate": True, "output_scores": True}
         made = model.to(device).generate(
-            torch.tensor([prompt]).to(device), max_new_tokens=7, eos_token_id=last, streamer=streamed, **options
+            torch.tensor([prompt]).to(device),
+            max_new_tokens=7,
+            eos_token_id=last,
+            streamer=streamed,
+            **options,
         )
-        results.append((made.sequences.tolist(), len(made.scores), made.cache.get_seq_length(), streamed))
+        results.append(
+            (made.sequences.tolist(), len(made.scores), made.cache.get_seq_length(), streamed)
+        )
     assert results[0] == results[1]

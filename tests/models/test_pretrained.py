@@ -163,3 +163,61 @@ def test_the_static_cache_compiles_with_the_tpu_backend():
         model.generate(prompt.to(DEVICE), cache_implementation="static", **GREEDY), expected
     )
     assert model._last_compile_config.backend == "tpu"
+
+
+def with_linear_layers(model):
+    """torchao quantizes `nn.Linear`, where GPT-2 has a transposed layer of its own."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, transformers.Conv1D):
+            linear = torch.nn.Linear(*layer.weight.shape, device="meta")
+            weights = {"weight": layer.weight.T.contiguous(), "bias": layer.bias}
+            linear.load_state_dict(weights, assign=True)
+            model.set_submodule(name, linear)
+    return model
+
+
+class Int4Linear(torch.nn.Module):
+    """By PyTorch's own ops, of which the CPU has a pair of its own."""
+
+    def __init__(self, linear, device):
+        super().__init__()
+        groups = linear.weight.detach().unflatten(1, (-1, 32))
+        least, most = groups.aminmax(dim=2, keepdim=True)
+        scales = (most - least) / 15
+        levels = ((groups - least) / scales).round().flatten(1).int()
+        affine = torch.cat([scales, least + 8 * scales], 2).transpose(0, 1).contiguous()
+        self.affine, self.bias = affine.to(device), linear.bias.detach().to(device)
+        if device == "cpu":
+            self.packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(levels, 8)
+            self.multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
+        else:
+            pairs = (levels[:, ::2] << 4 | levels[:, 1::2]).to(device, torch.uint8)
+            self.packed = torch._convert_weight_to_int4pack(pairs, 8)
+            self.multiply = torch._weight_int4pack_mm
+
+    def forward(self, x):
+        rows = self.multiply(x.flatten(0, 1), self.packed, 32, self.affine)
+        return rows.unflatten(0, x.shape[:2]) + self.bias
+
+
+@full
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@torch.no_grad()
+def test_quantized_gpt2(kind):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    name, results = "openai-community/gpt2", []
+    tokens = transformers.AutoTokenizer.from_pretrained(name)("Once upon a", return_tensors="pt")
+    for device in ("cpu", DEVICE):
+        model = with_linear_layers(transformers.AutoModelForCausalLM.from_pretrained(name))
+        blocks = model.transformer.h
+        if kind == "int8":
+            quantize_(blocks, Int8WeightOnlyConfig())
+        for place, layer in list(blocks.named_modules()) if kind == "int4" else []:
+            if isinstance(layer, torch.nn.Linear):
+                blocks.set_submodule(place, Int4Linear(layer, device))
+        options = {"return_dict_in_generate": True, "output_logits": True}
+        made = model.to(device).generate(**tokens.to(device), **GREEDY, **options)
+        results.append((made.sequences, torch.stack(made.logits)))
+    print("largest difference:", (results[1][1].cpu() - results[0][1]).abs().max())
+    assert_matches(results[1], results[0], atol=0, rtol=1e-4)

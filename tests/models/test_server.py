@@ -1,4 +1,4 @@
-"""`transformers serve` on the device, through the `openai` client, against the CPU's greedy texts."""
+"""`transformers serve` on the device, through the `openai` client, against the CPU's texts."""
 
 import contextlib
 import random
@@ -15,7 +15,7 @@ import torch
 import transformers
 from jobs import free_port
 
-WORDS = "why how is the a sky sea blue cold tell me about write story of cats trains rain stars".split()  # noqa: SIM905
+WORDS = "why how is the a sky sea blue cold tell me about write story of cats trains rain stars"
 AT_ONCE = 16
 #: Two logits this near are a tie, which another order of sums may break the other way.
 NEAR = 1e-3
@@ -46,7 +46,9 @@ def serving(model, folder, monkeypatch):
 
 def random_requests(count):
     rng = random.Random(0)
-    texts = (" ".join(rng.choices(WORDS, k=rng.choice([2, 8, 30, 120]))) for _ in range(count))
+    texts = (
+        " ".join(rng.choices(WORDS.split(), k=rng.choice([2, 8, 30, 120]))) for _ in range(count)
+    )
     return [([{"role": "user", "content": text}], rng.randint(1, 24)) for text in texts]
 
 
@@ -99,7 +101,10 @@ def differences(name, requests, answers):
 
 def assert_serves(name, count, folder, monkeypatch):
     requests, answers, memory = random_requests(count), [], []
-    with serving(name, folder, monkeypatch) as (client, server), ThreadPoolExecutor(AT_ONCE) as pool:
+    with (
+        serving(name, folder, monkeypatch) as (client, server),
+        ThreadPoolExecutor(AT_ONCE) as pool,
+    ):
         programs = set((folder / "programs").rglob("*"))
         for half in (requests[: count // 2], requests[count // 2 :]):
             jobs = [pool.submit(answer, client, name, *each) for each in half]

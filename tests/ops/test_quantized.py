@@ -1,6 +1,7 @@
 """int4 weights, and torchao's configs."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -17,7 +18,8 @@ def packed(levels, tiles):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "group", "tiles"), [(torch.float32, 32, 2), (torch.float16, 64, 4), (torch.bfloat16, 128, 8)]
+    ("dtype", "group", "tiles"),
+    [(torch.float32, 32, 2), (torch.float16, 64, 4), (torch.bfloat16, 128, 8)],
 )
 def test_int4_products(dtype, group, tiles):
     levels, x = torch.randint(16, (48, 256), dtype=torch.int32), torch.randn(5, 256).to(dtype)
@@ -109,3 +111,19 @@ def test_weights_stay_packed(name):
     quantize_(layer, configs()[name])
     torch.tpu.synchronize()
     assert torch_tpu.estimate(lambda: layer(x), "v6e").bytes_accessed < 0.6 * whole
+
+
+@torch.no_grad()
+def test_a_model_that_transformers_has_quantized_and_saved(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 32}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / "plain")
+    load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, device_map="tpu")
+    int4 = transformers.TorchAoConfig(configs()["int4"])
+    model = load(tmp_path / "plain", quantization_config=int4)
+    model.save_pretrained(tmp_path / "packed")
+    again, tokens = load(tmp_path / "packed"), torch.tensor([[3, 1, 4]]).to(DEVICE)
+    assert again.model.layers[0].mlp.up_proj.weight.qdata.dtype == torch.int32
+    assert again(tokens).logits.equal(model(tokens).logits)

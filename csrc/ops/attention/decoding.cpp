@@ -11,9 +11,11 @@ namespace {
 
 constexpr int64_t kPositions = 2;
 
+// The batch has no say, so that one padded program can serve all its sizes.
 int64_t keys_in_a_block(const Target& target, const Attention& attention) {
-  const int64_t bytes = (attention.key.type().bytes() + attention.value.type().bytes()) /
-                        attention.key.size(kPositions);
+  const Value key = attention.key;
+  const int64_t bytes =
+      key.size(1) * (key.size(3) + attention.value.size(3)) * byte_size(key.dtype());
   const auto [fewest, enough] = target.has_matrix_unit ? policy::kKeyBlockOnMatrixUnits  //
                                                        : policy::kKeyBlock;
   return std::max<int64_t>(fewest, std::bit_floor<uint64_t>(enough / bytes));

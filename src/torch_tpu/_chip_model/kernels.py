@@ -111,7 +111,7 @@ def _megablox(op: Op, design: Design) -> Work | None:
 
 
 def _ragged_paged(op: Op, design: Design, sequences: Sequences) -> Work:
-    """For each block of queries that a sequence has rows in, it visits all of its blocks of keys."""
+    """For each block of queries that a sequence has rows in, it visits all its blocks of keys."""
     (_, heads, width), cache = op.operands[5].array.shape, op.operands[6].array
     rows, pages, window = map(int, (op.attribute("paged_blocks") or "").split())
     _, page, both, _ = cache.shape

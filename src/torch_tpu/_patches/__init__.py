@@ -224,6 +224,7 @@ CONTINUOUS_BATCHING = Patch(
     {
         f"{_MANAGER}.__init__": batching.choose_paged_attention,
         f"{_MANAGER}.switch_to_cb_friendly_attn": batching.keep_paged_attention,
+        f"{_MANAGER}._get_batch_processor": batching.switch_again_after_a_stop,
         f"{_MANAGER}._run_probe_and_infer_num_sectors": batching.size_for_the_device,
         f"{_MANAGER}._build_cache_and_batch_processor": batching.run_in_buckets,
         f"{_BATCHING}.continuous_api:hook_cached_tensor_meta": batching.probe_without_attending,

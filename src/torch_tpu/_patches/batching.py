@@ -1,5 +1,6 @@
 """Where the continuous batching of `transformers` is handed to `torch_tpu._serving`."""
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -22,14 +23,16 @@ def register_attention(modeling_utils: Any) -> None:
 
         return attention(*args, **kwargs)
 
-    from transformers import masking_utils
+    # A release without these has no engine that our patch fits.
+    with contextlib.suppress(AttributeError, ImportError):
+        from transformers import masking_utils
 
-    modeling_utils.AttentionInterface.register(NAME, attention)
-    masking_utils.AttentionMaskInterface.register(NAME, masking_utils.sdpa_mask)
+        modeling_utils.AttentionInterface.register(NAME, attention)
+        masking_utils.AttentionMaskInterface.register(NAME, masking_utils.sdpa_mask)
 
 
 def choose_paged_attention(original: Function) -> Function:
-    def __init__(  # noqa: N807
+    def __init__(
         self: Any,
         model: Any,
         generation_config: Any,
@@ -68,6 +71,15 @@ def keep_paged_attention(original: Function) -> Function:
             original(self, model, *args, **kwargs)
 
     return switch
+
+
+def switch_again_after_a_stop(original: Function) -> Function:
+    def processor(self: Any) -> Any:
+        if self._tpu_is_paged:
+            self.switch_to_cb_friendly_attn(self.model)
+        return original(self)
+
+    return processor
 
 
 def probe_without_attending(original: Function) -> Function:

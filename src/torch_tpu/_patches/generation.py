@@ -73,7 +73,7 @@ class _Slot:
 
 
 def read_a_step_behind(original: Function) -> Function:
-    def __init__(self: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> None:  # noqa: N807
+    def __init__(self: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> None:
         original(self, input_ids, *args, **kwargs)
         if input_ids.device.type == "tpu":
             self.slots = collections.deque(tuple(_Slot() for _ in each) for each in self.slots)

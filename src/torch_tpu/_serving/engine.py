@@ -52,8 +52,9 @@ def obstacle(model: Any, settings: Any) -> str | None:
 def _longest_request(config: Any, hints: Any) -> int:
     context = getattr(config, "max_position_embeddings", None)
     hinted = hints.max_prompt_length + hints.max_generated_length if hints else 0
-    is_limit = context is not None and getattr(config, "rope_parameters", None) is None
-    return int(context if is_limit else max(context or _CONTEXT, hinted))
+    if context is not None and getattr(config, "rope_parameters", None) is None:
+        return int(context)  # it has learned no later position
+    return int(max(context or _CONTEXT, hinted))
 
 
 def configure(manager: Any, asked: Any, hints: Any) -> None:
@@ -104,8 +105,8 @@ def count_sectors(manager: Any, shapes: dict[int, list[Any]]) -> int:
     fitting = int(free - activations) // each_bytes - 2  # two belong to no request
     if fitting < 1:
         raise MemoryError(
-            f"The cache has no room: {free / 2**20:,.0f} MiB are free for it and for a batch, which "
-            f"needs about {activations / 2**20:,.0f}. Lower max_batch_tokens or "
+            f"The cache has no room: {free / 2**20:,.0f} MiB are free for it and for a batch, "
+            f"which needs about {activations / 2**20:,.0f}. Lower max_batch_tokens or "
             "max_requests_per_batch, or raise max_memory_percent."
         )
     # Rounded down, since its size is part of each program in the disk cache.

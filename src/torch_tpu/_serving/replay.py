@@ -4,7 +4,6 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from transformers.generation.continuous_batching.utils import logger
@@ -42,8 +41,12 @@ class Forward:
         step = PagedStep(cache[0], Sequences(*cache[1:]), self._layout)
         given = {"input_ids": tokens, "position_ids": positions, **step.arguments()}
         if self._model._supports_logits_to_keep():
-            return self._model(**given, logits_to_keep=kept).logits
-        return self._model(**given).logits[:, kept]
+            logits = self._model(**given, logits_to_keep=kept).logits
+        else:
+            logits = self._model(**given).logits[:, kept]
+        if not step.cached:
+            raise RuntimeError("The model's attention was changed while its manager was running")
+        return logits
 
     def _traced(self, given: tuple[Tensor, ...]) -> Callable[..., Tensor]:
         try:

@@ -16,7 +16,7 @@ class HostCopy:
 
     def wait(self) -> Tensor:
         """The value, on the CPU. It raises the errors of the work up to its own launch."""
-        if self._tensor.device.type == "tpu":
+        if self._tensor.device.type == "tpu" and type(self._tensor) is Tensor:
             self._tensor = _C.read_launched(self._tensor)
         return self._tensor.cpu()
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 
-
 def paged_attention(
     query: Tensor,
     kv_pages: Tensor,

@@ -24,7 +24,9 @@ def outside_top_p(logits: Tensor, p: float | Tensor, fewest: int = 1) -> Tensor:
     odds, spare = logits.softmax(1), _for_each_row(1 - p, logits)
     least: Tensor = torch.ops.torch_tpu.weighted_quantile(logits, odds, spare)[:, None]
     below, tied = logits < least, logits == least
-    tied_from_here = tied.sum(1, keepdim=True, dtype=torch.int32) + 1 - tied.cumsum(1, dtype=torch.int32)
+    tied_from_here = (
+        tied.sum(1, keepdim=True, dtype=torch.int32) + 1 - tied.cumsum(1, dtype=torch.int32)
+    )
     so_far = odds.where(below, 0).sum(1, keepdim=True) + odds * tied_from_here
     outside = below | tied & (so_far <= spare[:, None])
     return outside.scatter(1, logits.topk(min(fewest, logits.size(1))).indices, False)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from torch_tpu import _C, tpu
+from torch_tpu._tools.doctor import decoding
 from torch_tpu._tools.doctor.models import Work, like_cpu
 
 
@@ -172,6 +173,10 @@ FORMS = {
     "narrow sums": _compared(_narrow_sums, 0),
     "even scatters": _compared(_even_scatters, 0),
     "padded images": _compared(_padded_images, 1e-4),
+    "live keys": _compared(decoding.live_keys, 1e-3),
+    "paged attention": _compared(decoding.pages, 1e-3),
+    "thresholds": _compared(decoding.top_k, 0),
+    "int4 weights": _compared(decoding.int4, 1e-3),
     "quick code": _compared(_quick_code, 1e-3),
     "offload": _compared(_offload, 0),
     "the profiler": _profile,

@@ -125,6 +125,7 @@ bench: build .venv/.dev
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.host_cost
 	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks price $(ARGS)
 
 # Against JAX alone, in one dtype and for one chip.

@@ -87,6 +87,7 @@ def test_an_estimate_takes_the_cache_to_be_full():
     cache = torch.zeros(2, 32, 8, 2048, 128, dtype=torch.bfloat16, device=DEVICE)
     mask = torch.ones(1, 2048, dtype=torch.bool).to(DEVICE)
     torch.tpu.synchronize()
+    resident = count("buffer_bytes")
     found = torch_tpu.estimate(lambda: attend(query, *cache, mask), "v6e")
     assert cache.nbytes < found.bytes_accessed < 1.2 * cache.nbytes
-    assert found.peak_bytes < torch.tpu.memory_allocated() + cache[0, :, :, :1024].nbytes
+    assert found.peak_bytes < resident + cache[0, :, :, :1024].nbytes

@@ -178,10 +178,11 @@ def test_the_kernel_reads_a_stack_in_place_and_is_priced_by_its_lengths():
     torch.tpu.synchronize()
     step = decoding_step(stack, rest)
     assert "tpu_custom_call" in program_text(lambda: step(query))
+    resident = count("buffer_bytes")
     short, long = (
         torch_tpu.estimate(lambda: step(query), "v6e", sequences=[(1, keys)] * 6)
         for keys in (500, 1200)
     )
-    assert long.peak_bytes < torch.tpu.memory_allocated() + 0.02 * stack.nbytes
+    assert long.peak_bytes < resident + 0.02 * stack.nbytes
     block = 37 * pages[0].nbytes  # all of a row of the table
     assert long.bytes_accessed - short.bytes_accessed == pytest.approx(4 * 6 * 2 * block)

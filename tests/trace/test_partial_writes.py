@@ -132,10 +132,11 @@ def test_a_token_copies_no_layer_of_the_cache(layout, compiled):
     step = torch.compile(step) if compiled else step
     tokens, position = torch.tensor([1, 2]).to(DEVICE), torch.tensor([5]).to(DEVICE)
     torch.tpu.synchronize()
+    resident = count("buffer_bytes")
     found = torch_tpu.estimate(lambda: step(tokens, position, 5), "v6e")
     weights, half_a_layer = 3 * 3 * 512 * 512 * 4, cache[0, 0].nbytes // 2
     assert found.bytes_accessed < cache.nbytes + weights + half_a_layer
-    assert found.peak_bytes < torch.tpu.memory_allocated() + half_a_layer
+    assert found.peak_bytes < resident + half_a_layer
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -12,6 +12,9 @@ namespace torch_tpu::hlo {
 /// elements that it has yet to read. That takes a change of shape beside the write, which its own
 /// rewrites can put there, so no search of the text finds every case. A barrier does not stop the
 /// fusion, and a call that may not be inlined does.
+///
+/// A write to an argument, such as a cache, is itself such a call. The compiler would repeat it in
+/// each op that reads its result, and then need a copy of the whole argument.
 std::string with_separate_updates(std::string_view text);
 
 }  // namespace torch_tpu::hlo

@@ -196,7 +196,8 @@ ArrayRef Recording::contents(const View& view) const {
   }
   if (storage.value() == nullptr) {
     const Type type = first_type(view);
-    storage.assign(take_step(*this, Access::Zeros, view, {}, [&] { return type; }, &type).get());
+    const auto stored = [&]() -> const Type& { return type; };
+    storage.assign(take_step(*this, Access::Zeros, view, {}, stored, &type).get());
   }
   check_usable(*storage.value());
   return ArrayRef(storage.value());

@@ -92,6 +92,7 @@ Lowered::Lowered(const Graph& graph, const ops::Target& target,
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
     const size_t checks = translation.checks().size();
     lower_node(graph.nodes[i], translation, scalars, values);
+    guards.before_sharing_checks(i);
     translation.share_checks(checks);
     guards.after_node(i);
     ends_.emplace_back(builder.value_count(), graph.nodes[i].position);

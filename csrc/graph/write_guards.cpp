@@ -37,16 +37,17 @@ void WriteGuards::forward(const Node& node) {
   }
 }
 
-hlo::Values WriteGuards::checks_of_captured(const Node& node) {
-  if (!node.operation->is_captured || node.in_step) return {};
-  hlo::Values checks(translation_.checks().begin() + static_cast<ptrdiff_t>(next_check_),
+void WriteGuards::before_sharing_checks(size_t index) {
+  const Node& node = graph_.nodes[index];
+  own_checks_.clear();
+  if (graph_.checked_writes.empty() || !node.operation->is_captured || node.in_step) return;
+  own_checks_.assign(translation_.checks().begin() + static_cast<ptrdiff_t>(next_check_),
                      translation_.checks().end());
   std::unordered_set<uint32_t> seen;
   for (Slot operand : node.operands) {
     const Value behind = passed_[operand];
-    if (behind && seen.insert(behind.id()).second) checks.push_back(behind);
+    if (behind && seen.insert(behind.id()).second) own_checks_.push_back(behind);
   }
-  return checks;
 }
 
 void WriteGuards::after_node(size_t index) {
@@ -56,7 +57,6 @@ void WriteGuards::after_node(size_t index) {
     forward(node);
     return;
   }
-  const hlo::Values own_checks = checks_of_captured(node);
   Value passed;
   for (Slot operand : node.operands) passed = both(passed, passed_[operand]);
   for (; next_check_ < translation_.checks().size(); ++next_check_) {
@@ -80,8 +80,8 @@ void WriteGuards::after_node(size_t index) {
         waits || (earlier != early_.end() && index < step_check_end_)) {
       early_[result] = earlier == early_.end() ? values_[before] : earlier->second;
     } else if (passed &&
-               (own_checks.empty() ||
-                !ops::guard_partial_writes(own_checks, values_[result], values_[before]))) {
+               (own_checks_.empty() ||
+                !ops::guard_partial_writes(own_checks_, values_[result], values_[before]))) {
       values_[result] = ops::written_if(passed, values_[result], values_[before]);
     }
   }

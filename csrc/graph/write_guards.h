@@ -15,7 +15,9 @@ class WriteGuards {
  public:
   WriteGuards(const Graph& graph, ops::Translation& translation, Values& values);
 
-  /// Call it when node `index` has been lowered. It may replace the values so far.
+  /// Call it as soon as node `index` has been lowered.
+  void before_sharing_checks(size_t index);
+  /// Call it once the replicas share that node's checks. It may replace the values so far.
   void after_node(size_t index);
 
   /// How many of the program's first checks are the step's.
@@ -23,8 +25,6 @@ class WriteGuards {
 
  private:
   void forward(const Node& node);
-  /// Those behind a captured graph and within it, if it is no part of a training step.
-  hlo::Values checks_of_captured(const Node& node);
   hlo::Value both(hlo::Value a, hlo::Value b);
 
   const Graph& graph_;
@@ -35,6 +35,9 @@ class WriteGuards {
 
   size_t next_check_ = 0, next_write_ = 0;
   Values passed_;  // for each value, the checks behind it; absent if there are none
+  /// This replica's checks behind and within the node, if that is a captured graph outside
+  /// training.
+  hlo::Values own_checks_;
   hlo::Value step_passed_;
   std::unordered_set<uint32_t> implied_;  // the conditions that hold if `step_passed_` does
   /// The values that were written before the step's last check, and what they replaced.

@@ -21,6 +21,14 @@ AT_ONCE = 16
 NEAR = 1e-3
 
 
+def processes_of(server):
+    """The model is in a child."""
+    if server.poll() is not None:
+        return []
+    first = psutil.Process(server.pid)
+    return [*first.children(recursive=True), first]
+
+
 @contextlib.contextmanager
 def serving(model, folder, monkeypatch):
     import openai
@@ -40,7 +48,8 @@ def serving(model, folder, monkeypatch):
         yield openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0), server
         assert urllib.request.urlopen(f"{url}/health").status == 200
     finally:
-        server.kill()
+        for each in processes_of(server):
+            each.kill()
         server.wait()
 
 
@@ -110,7 +119,7 @@ def assert_serves(name, count, folder, monkeypatch):
             jobs = [pool.submit(answer, client, name, *each) for each in half]
             disturb(client, name)
             answers += [job.result() for job in jobs]
-            memory.append(psutil.Process(server.pid).memory_info().rss)
+            memory.append(sum(each.memory_info().rss for each in processes_of(server)))
         assert programs
         assert set((folder / "programs").rglob("*")) == programs
     assert memory[1] < 1.05 * memory[0]

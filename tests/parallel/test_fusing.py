@@ -11,6 +11,7 @@ QUICK = [
     "one-rank-logs-a-running-mean",
     "a-rank-waits-elsewhere-for-one-that-reads",
     "a-bad-label-on-one-rank-stops-the-step-on-all",
+    "a-bad-index-beside-a-collective-leaves-a-cache-alone",
     "weights-are-large",
     "shards-are-offloaded",
     "batch-norms-are-synchronized",

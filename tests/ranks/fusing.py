@@ -25,6 +25,7 @@ from ranks.parallelism import (
     shard,
     transformer,
 )
+from torch_tpu._interop.replays import Replayed
 
 #: DDP makes its buckets anew in its second step.
 WARM_UP = 4
@@ -325,3 +326,16 @@ def a_large_product_is_summed(_folder):
         weight = weights[dist.get_rank()].to("tpu")
         dist.all_reduce(y := x.to("tpu") @ weight + x.to("tpu").square() @ weight)
     assert torch.equal(y.cpu(), (x + x.square()) @ sum(weights))
+
+
+@check
+def a_bad_index_beside_a_collective_leaves_a_cache_alone(_folder):
+    device = torch.tpu.current_device()
+    write = Replayed("write", lambda x: [x[0].index_copy_(0, x[1], x[2])], device, False)
+    cache, row = torch.zeros(4, 2).to("tpu"), torch.ones(1, 2).to("tpu")
+    with torch.tpu.distributed.spmd_safe():
+        dist.all_reduce(row)
+        write(cache, torch.tensor([4]).to("tpu"), row)
+    with pytest.raises(IndexError):
+        cache.cpu()
+    assert not cache.cpu().any()

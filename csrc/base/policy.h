@@ -60,7 +60,7 @@ inline constexpr int64_t kSettlingLaunches = 8, kManyLaunches = 128;
 /// layers.
 inline constexpr size_t kLongProgram = 4096, kFewestTrips = 128;
 /// XLA's compile grows faster than the number of a program's results.
-inline constexpr size_t kManyResults = 1024;
+inline constexpr size_t kManyResults = 512;
 /// A run of ops is worth a part if it comes this often in kFollowedSteps programs, or in a long
 /// one.
 inline constexpr size_t kFewestRepeats = 8;

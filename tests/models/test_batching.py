@@ -140,6 +140,12 @@ def test_sampling_with_forks_and_log_probabilities():
         torch.testing.assert_close(torch.tensor(each.logprobs), wanted, atol=1e-4, rtol=0)
 
 
+def test_more_requests_than_tokens():
+    model, config = model_of("llama").to(DEVICE), settings(num_blocks=120)
+    found = batched(model, prompts_of([1] * 20), 2, config, do_sample=True, num_return_sequences=2)
+    assert [len(each.generated_tokens) for each in found] == [2] * 40
+
+
 def test_a_warm_manager_compiles_nothing_and_outlives_bad_requests():
     model, prompts = model_of("gpt2"), prompts_of([20, 64, 53, 9, 52, 2])
     generation = GenerationConfig(max_new_tokens=12, eos_token_id=-1)

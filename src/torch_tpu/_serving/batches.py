@@ -84,7 +84,9 @@ class Batches(ContinuousBatchingAsyncIOs):
 
     def get_model_kwargs(self, use_padding: bool = False) -> Any:
         host = self._pair.host_io
-        size = next(size for size in self.buckets if size >= host.total_seqlen_q)
+        # A request that waits to be forked has no token.
+        needed = max(host.total_seqlen_q, host.num_request_in_batch)
+        size = next(size for size in self.buckets if size >= needed)
         return self.padded(size, host.num_request_in_batch)
 
     def padded(self, size: int, requests: int) -> dict[str, Any]:

@@ -97,6 +97,11 @@ inline constexpr int64_t kSmallLaunchBytes = int64_t{16} << 20;
 inline constexpr size_t kMostStagedBytes = 1 << 16;
 /// A smaller storage is read whole for any view of it, which needs no program.
 inline constexpr size_t kSmallStorageBytes = 1 << 20;
+/// The rows that a sparse product gathers at once. It takes its entries in blocks beyond this.
+inline constexpr int64_t kMostGatheredElements = 1 << 24;
+/// The rows of a general eigenproblem. Its steps are serial, and their number is the square of
+/// this.
+inline constexpr int64_t kLargestEigenproblem = 256;
 /// More arguments than this go to a TPU as one tuple, as they do from JAX.
 inline constexpr size_t kMostUntupledArguments = 2000;
 /// A smaller tensor that is offloaded stays on the device. Its copies would cost more than it does.

@@ -63,6 +63,7 @@ py::dict stats() {
 
 void reset_stats() {
   runtime::Stats& counters = runtime::stats();
+  counters.earlier_launches += counters.launches;
   for (auto* counter :
        {&counters.compiles, &counters.compile_nanoseconds, &counters.disk_cache_hits,
         &counters.launches, &counters.host_syncs, &counters.host_evaluations,
@@ -146,6 +147,8 @@ void bind_runtime(py::module_& m) {
         [](bool fixed) { return std::exchange(runtime::shapes_are_fixed(), fixed); });
   m.def("stats", &stats);
   m.def("reset_stats", &reset_stats);
+  m.def("has_launched",
+        [] { return runtime::stats().launches + runtime::stats().earlier_launches > 0; });
   m.attr("LAUNCH_BLOCKING") = static_cast<int>(runtime::EagerMode::DeferNeverAndLaunchBlocking);
   m.def("eager_mode", [] { return static_cast<int>(runtime::eager_mode().load()); });
   m.def("set_eager_mode",

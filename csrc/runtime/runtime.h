@@ -19,6 +19,8 @@ struct Stats {
       donated_buffers, pending_nodes, buffer_bytes, valueless_bytes, padded_launches, useful_flops,
       padding_flops, program_bytes, unfused_collectives, background_compiles,
       background_nanoseconds, parted_programs, host_evaluations;
+  /// The launches that a reset has taken out of their count.
+  std::atomic<int64_t> earlier_launches;
 };
 
 Stats& stats();

@@ -9,7 +9,16 @@ import sys
 import torch
 
 from torch_tpu import _C, _attention, _patches, tpu
-from torch_tpu._runtime import config, jax_guard, optimizer_steps, plugins, process_group, startup
+from torch_tpu._runtime import (
+    config,
+    idle_notice,
+    jax_guard,
+    optimizer_steps,
+    plugins,
+    process_group,
+    processes,
+    startup,
+)
 from torch_tpu_autoload.chips import CHIPS, OVERLAP_OPTIONS
 
 _library = torch.library.Library("torch_tpu", "IMPL")
@@ -60,5 +69,7 @@ def register() -> None:
     _patches.install()
     optimizer_steps.install()
     process_group.register()
+    processes.register()
     jax_guard.install()
+    idle_notice.install()
     _ignore_profiling_timers()

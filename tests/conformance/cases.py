@@ -4,13 +4,21 @@ from typing import NamedTuple
 
 import torch
 
-from conformance import bounded, foreach, modules, on_host, operators, optimizers
+from conformance import bounded, foreach, layouts, modules, on_host, operators, optimizers
 from conformance.expected import expected_failures
 from conformance.running import GROUP, LARGE_GROUP, run_trials
 from conformance.trial import Limit
 from torch_tpu import _C
 
-DATABASES = {"op": operators, "foreach": foreach, "module": modules, "optim": optimizers}
+DATABASES = {
+    "op": operators,
+    "foreach": foreach,
+    "module": modules,
+    "optim": optimizers,
+    "coo": layouts.Sparse(torch.sparse_coo),
+    "csr": layouts.Sparse(torch.sparse_csr),
+    "jagged": layouts.Jagged(),
+}
 DTYPES = "float32 bfloat16 float16 float64 int64 int32 uint8 bool complex64".split()  # noqa: SIM905
 
 
@@ -28,7 +36,8 @@ class Case(NamedTuple):
 
     def _group_size(self):
         # XLA's CPU compiler takes over 15 minutes for all of histogramdd's samples as one program.
-        return LARGE_GROUP if self.database == "op" and self.name != "histogramdd" else GROUP
+        is_small = self.database in ("op", "jagged") and self.name != "histogramdd"
+        return LARGE_GROUP if is_small else GROUP
 
     def run(self, limit, variants=0, most_seconds=None, stage="plugin"):
         """`limit` samples forward and backward, or all; `variants` in each of the other ways."""

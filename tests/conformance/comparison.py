@@ -46,6 +46,9 @@ def compare_values(trial, ours, theirs, exact):
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), (
         f"{ours.dtype}{list(ours.shape)} is not {theirs.dtype}{list(theirs.shape)}"
     )
+    if theirs.layout != torch.strided:
+        assert ours.layout == theirs.layout, f"{ours.layout} is not {theirs.layout}"
+        return compare_values(trial, ours.to_dense(), theirs.to_dense(), lambda: exact().to_dense())
     if trial.agreement in ("seeded", "types"):
         return False
     if trial.agreement == "finite" and (theirs.is_floating_point() or theirs.is_complex()):
@@ -66,7 +69,7 @@ def compare_values(trial, ours, theirs, exact):
 
 def compare_strides(ours, theirs):
     """Those of axes with more than one element, since the others address nothing."""
-    if isinstance(theirs, torch.Tensor) and theirs.numel() > 0:
+    if isinstance(theirs, torch.Tensor) and theirs.layout == torch.strided and theirs.numel() > 0:
         a, b = (
             [s for s, n in zip(x.stride(), x.shape, strict=True) if n > 1] for x in (ours, theirs)
         )

@@ -1,4 +1,4 @@
-"""The one list of expected failures, and the ops that may run on the CPU."""
+"""The one list of expected failures. No sample may run on the CPU."""
 
 from typing import NamedTuple
 
@@ -15,18 +15,13 @@ class Failure(NamedTuple):
     only_quick: bool = False
     #: Whether it passes with inputs as constants.
     unless_folded: bool = False
+    databases: str = "op foreach module optim"
 
 
 _LIMITS = "At poles and infinities we give the limit, where the CPU gives NaN or rounding noise."
 
 FAILURES = [
-    Failure(
-        "sparse.mm.reduce sparse.sampled_addmm to_sparse SparseAdam",
-        "*",
-        "*",
-        "Sparse layouts are not supported.",
-    ),
-    Failure("chalf", "*", "*", "XLA has no complex type of 16-bit parts."),
+    Failure("chalf", "*", "*", "XLA has no complex type of 16-bit parts.", databases="*"),
     Failure("complex view_as_complex", "float16", "*", "XLA has no complex type of 16-bit parts."),
     Failure(
         "narrow_copy",
@@ -121,18 +116,6 @@ FAILURES = [
     ),
 ]
 
-#: The ops that samples may run on the CPU, with their dtypes and the reason.
-ON_THE_CPU = [
-    ("linalg_eig", "*", "XLA has no general eigensolver. CUDA's works on the host too."),
-    ("frexp", "float64", "A TPU's float64 does not have IEEE's bits."),
-    ("convolution", "int64", "libtpu has no 64-bit integer convolution. Nor has CUDA."),
-    (
-        "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa",
-        "uint8",
-        "The CPU resizes bytes in fixed point. CUDA does not resize them.",
-    ),
-]
-
 
 def _lists(listed, word):
     return listed == "*" or word in listed.split()
@@ -144,6 +127,7 @@ def expected_failures(case, stage="plugin", quick=True):
         aspect
         for failure in FAILURES
         if case.name in failure.names.split() and _lists(failure.dtypes, case.dtype)
+        if _lists(failure.databases, case.database)
         if _lists(failure.target, "tpu" if stage in ("strict", "v5e") else "cpu")
         if quick or not failure.only_quick
         if stage != "constants" or not failure.unless_folded
@@ -152,7 +136,7 @@ def expected_failures(case, stage="plugin", quick=True):
 
 
 def surprises(case, outcome, stage="plugin"):
-    """What these lists do not foresee in an Outcome that is given as a dict."""
+    """What this list does not foresee in an Outcome that is given as a dict."""
     expected = expected_failures(case, stage, outcome.get("quick", True))
     failures = outcome["failures"]
     if "*" in expected and "process" not in failures:
@@ -165,13 +149,7 @@ def surprises(case, outcome, stage="plugin"):
         for aspect in sorted(judged - failures.keys())
         if aspect.removesuffix(" strides") in outcome.get("trials", {})
     ]
-    allowed = {
-        f"aten::{op}"
-        for ops, dtypes, _ in ON_THE_CPU
-        for op in ops.split()
-        if _lists(dtypes, case.dtype)
-    }
     for aspect, ops in outcome.get("fallbacks", {}).items():
-        if aspect != "errors" and (unlisted := sorted(set(ops) - allowed)):
-            found.append(f"{aspect}: ran on the CPU: {', '.join(unlisted)}")
+        if aspect != "errors" and ops:
+            found.append(f"{aspect}: ran on the CPU: {', '.join(ops)}")
     return found

@@ -37,9 +37,22 @@ def _has_ties(name, x, kwargs):
     return x.detach().cpu().double().nan_to_num().unique().numel() < x.numel()
 
 
+def in_order(name, results):
+    """Eigenvalues come in no set order, and an eigenvector's sign is free."""
+    if name not in ("linalg.eig", "linalg.eigvals"):
+        return results
+    values, *vectors = tree_leaves(results)
+    order = (values.real + values.imag / 3).detach().argsort()
+    columns = [v.gather(-1, order.unsqueeze(-2).expand_as(v)) for v in vectors]
+    return (values.gather(-1, order), *columns) if columns else values.gather(-1, order)
+
+
 def shown(name, results, first, args, kwargs):
     """The results of the entry `name`, as they are compared."""
     leaves = tree_leaves(results)
+    if name in ("linalg.eig", "linalg.eigvals"):
+        values, *vectors = tree_leaves(in_order(name, to_host(results)))
+        return [values, *(v.unsqueeze(-2) * v.conj().unsqueeze(-3) for v in vectors)]
     if name in _FACTORS:
         return _FACTORS[name](*leaves)
     if (len(leaves) == 2 or name == "argsort") and _has_ties(name, first, kwargs):

@@ -12,7 +12,7 @@ from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_map_only
 
 from conformance.extremes import extreme_samples
-from conformance.invariants import shown, shown_gradients
+from conformance.invariants import in_order, shown, shown_gradients
 from conformance.trial import Place, Trial, gradients, some, tensors_in
 
 ENTRIES = {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
@@ -75,7 +75,7 @@ def _call(entry, sample, place):
     first, args, kwargs = given = _arguments(entry, sample, place)
     results = entry.op(first, *args, **kwargs)
     yield shown(entry.name, results, first, args, kwargs)
-    found = gradients(sample.output_process_fn_grad(results), given)
+    found = gradients(sample.output_process_fn_grad(in_order(entry.name, results)), given)
     yield shown_gradients(entry.name, found, first, kwargs)
 
 
@@ -141,7 +141,7 @@ def _rearranged(sample, arrange):
     return changed
 
 
-def _passes(name, dtype):
+def passes_of(name, dtype):
     entry = ENTRIES[name]
     backward = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
     return ("forward", "backward")[: 1 + backward]
@@ -149,7 +149,7 @@ def _passes(name, dtype):
 
 def samples_of(name, dtype):
     torch.manual_seed(0)
-    backward = "backward" in _passes(name, dtype)
+    backward = "backward" in passes_of(name, dtype)
     return list(ENTRIES[name].sample_inputs("cpu", dtype, requires_grad=backward))
 
 
@@ -163,7 +163,7 @@ def _trial(name, dtype, sample, aspects, call=_call, **options):
 
 
 def plain_trial(name, dtype, sample):
-    return _trial(name, dtype, sample, _passes(name, dtype))
+    return _trial(name, dtype, sample, passes_of(name, dtype))
 
 
 def traced_trials(name, dtype, limit):
@@ -176,7 +176,7 @@ def traced_trials(name, dtype, limit):
 def trials(name, dtype, limit, variants):
     """The chosen samples forward and backward, and `variants` in each of the other ways."""
     entry = ENTRIES[name]
-    passes = _passes(name, dtype)
+    passes = passes_of(name, dtype)
     samples = samples_of(name, dtype)
     trial = functools.partial(_trial, name, dtype)
 

@@ -5,9 +5,9 @@ from importlib.metadata import version
 from pages import rewrite, table
 
 from conformance.cases import DATABASES, DTYPES
-from conformance.expected import FAILURES, ON_THE_CPU, surprises
+from conformance.expected import FAILURES, surprises
 
-TITLES = {"op": "op_db", "foreach": "foreach", "module": "module_db", "optim": "optim_db"}
+TITLES = {"op": "op_db", "module": "module_db", "optim": "optim_db"}
 
 
 def _passes(outcome, *aspects):
@@ -22,7 +22,8 @@ def _trials(outcomes, aspect):
     return sum(outcome["trials"].get(aspect, 0) for outcome in outcomes)
 
 
-def _row(ran):
+def _row(outcomes):
+    ran = [outcome for outcome in outcomes if outcome["trials"]]
     differentiable = [outcome for outcome in ran if "backward" in outcome["trials"]]
     on_device = sum(_on_device(outcome, "forward") for outcome in ran)
     passed = sum(_passes(outcome, "forward") for outcome in ran)
@@ -58,7 +59,13 @@ def _by_dtype(outcomes):
         for dtype in DTYPES:
             cases = [case for case in outcomes if (case.database, case.dtype) == (database, dtype)]
             if cases:
-                rows.append([TITLES[database], dtype, *_row([outcomes[case] for case in cases])])
+                rows.append(
+                    [
+                        TITLES.get(database, database),
+                        dtype,
+                        *_row([outcomes[case] for case in cases]),
+                    ]
+                )
     header = "Database Dtype Entries Samples Device Fallback Fail Differentiable Backward"
     held = [
         case.name for case, each in outcomes.items() if case.dtype == "float32" and each["bounded"]
@@ -99,11 +106,6 @@ def _traced(outcomes):
 
 def _lists():
     return [
-        "### Ops that run on the CPU",
-        table(
-            ["Ops", "Dtypes", "Reason"],
-            [[_names(ops), _names(dtypes), reason] for ops, dtypes, reason in ON_THE_CPU],
-        ),
         "### Expected failures",
         table(
             ["Entries", "Dtypes", "In", "Reason"],

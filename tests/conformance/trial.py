@@ -20,7 +20,7 @@ class Place:
 
     def __init__(self, device, widen=False, as_constants=False):
         self.device, self.widen, self._as_constants = device, widen, as_constants
-        self._storages, self._tensors = {}, {}
+        self._storages, self._tensors, self._ragged = {}, {}, {}
         self._activation = None
 
     def __call__(self, arguments):
@@ -41,9 +41,24 @@ class Place:
         inexact = dtype.is_floating_point or dtype.is_complex
         return torch.promote_types(dtype, torch.float64) if self.widen and inexact else dtype
 
+    def _copy_of_parts(self, tensor):
+        if not tensor.is_nested:
+            return tensor.to(self.device, self._dtype(tensor.dtype), copy=True)
+        # Jagged tensors have the same ragged size if they have the very same offsets or lengths.
+        ragged = str(tensor.size(tensor._ragged_idx))
+        if ragged not in self._ragged:
+            self._ragged[ragged] = self((tensor.offsets(), tensor.lengths()))
+        return torch.nested.nested_tensor_from_jagged(
+            self._copy(tensor._values),
+            *self._ragged[ragged],
+            tensor._ragged_idx,
+            tensor._maybe_min_seqlen,
+            tensor._maybe_max_seqlen,
+        ).detach()
+
     def _copy(self, tensor):
         if tensor.layout != torch.strided:
-            return tensor.to(self.device)
+            return self._copy_of_parts(tensor.detach()).requires_grad_(tensor.requires_grad)
         if self._as_constants and tensor.requires_grad and self._activation is None:
             # With none alive, the constant would be computed apart, as a parameter's first value.
             with torch.enable_grad():
@@ -110,7 +125,9 @@ def tensors_in(values):
 def gradients(results, arguments):
     """Those of a fixed weighting of the results."""
     inputs = [x for x in tensors_in(arguments) if x.requires_grad]
-    outputs = [y for y in tensors_in(results) if y.requires_grad]
+    outputs = [
+        y.values() if y.is_nested else y.to_dense() for y in tensors_in(results) if y.requires_grad
+    ]
     if not inputs or not outputs:
         return []
     weights = [

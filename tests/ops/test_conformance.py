@@ -12,7 +12,7 @@ import torch
 from conformance import workers
 from conformance.__main__ import ENVIRONMENT, options_for
 from conformance.cases import DTYPES, Case, all_cases
-from conformance.expected import FAILURES, ON_THE_CPU, expected_failures, surprises
+from conformance.expected import FAILURES, expected_failures, surprises
 from conformance.running import run_trials
 from conformance.trial import Trial
 from support import ROOT
@@ -101,8 +101,6 @@ def test_the_lists_name_what_exists():
             dtypes = {case.dtype for case in CASES if case.name == name}
             assert dtypes, name
             assert failure.dtypes == "*" or set(failure.dtypes.split()) <= set(DTYPES)
-    for ops, _, _ in ON_THE_CPU:
-        assert all(hasattr(torch.ops.aten, op) for op in ops.split())
 
 
 def failures_of(on_cpu, on_device, aspect="forward"):
@@ -137,9 +135,9 @@ def test_a_missing_or_different_error_is_caught():
     assert failures_of(bad, lambda x: x @ x, "errors")
 
 
-def test_an_unexpected_pass_and_an_unlisted_fallback_are_surprises():
+def test_an_unexpected_pass_and_a_fallback_are_surprises():
     passed = {"trials": {"forward": 1, "errors": 1}, "failures": {}}
-    assert surprises(Case("op", "to_sparse", "float32"), passed)
+    assert surprises(Case("op", "chalf", "float32"), passed)
     assert surprises(Case("op", "narrow_copy", "float32"), passed)
     assert not surprises(Case("op", "add", "float32"), passed)
     assert surprises(

@@ -15,6 +15,7 @@ PACKAGES = [
     *(
         "_kernels",
         "_attention",
+        "_vision",
         "tpu",
         "_compile",
         "_serving",

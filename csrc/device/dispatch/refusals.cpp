@@ -1,4 +1,4 @@
-// The device holds only strided tensors. Whatever would make another kind says so.
+// The kinds of tensor that the device does not hold, and the sparse ops that it lacks, say so.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
@@ -21,6 +21,11 @@ class Refusal final : public c10::OperatorKernel {
   const char* layout_;
 };
 
+void refuse_sparse(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, op.operator_name(),
+                              " is not implemented for this sparse layout on the tpu device");
+}
+
 torch::CppFunction refusal(const char* layout) {
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Refusal>(layout));
 }
@@ -34,14 +39,11 @@ void register_refusals(torch::Library& aten) {
     if (key) library(torch::Library::IMPL, "_", key).fallback(refusal(layout));
     for (const char* name : conversions) aten.impl(name, refusal(layout));
   };
-  refuse("torch.sparse_coo", Key::SparsePrivateUse1, {"_to_sparse", "_to_sparse.sparse_dim"});
-  refuse("compressed sparse (torch.sparse_csr, sparse_csc, sparse_bsr or sparse_bsc)",
-         Key::SparseCsrPrivateUse1, {});
-  refuse("torch.sparse_csr", {}, {"_to_sparse_csr"});
-  refuse("torch.sparse_csc", {}, {"_to_sparse_csc"});
-  refuse("torch.sparse_bsr", {}, {"_to_sparse_bsr"});
-  refuse("torch.sparse_bsc", {}, {"_to_sparse_bsc"});
-  refuse("nested", Key::NestedTensorPrivateUse1, {});
+  for (const Key key : {Key::SparsePrivateUse1, Key::SparseCsrPrivateUse1}) {
+    library(torch::Library::IMPL, "_", key)
+        .fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_sparse>());
+  }
+  refuse("strided nested", Key::NestedTensorPrivateUse1, {});
   refuse("torch._mkldnn", {}, {"to_mkldnn"});
   refuse("quantized", Key::QuantizedPrivateUse1,
          {"quantize_per_tensor", "quantize_per_tensor.tensor_qparams",

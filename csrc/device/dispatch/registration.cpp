@@ -114,11 +114,13 @@ void register_kernels() {
   register_factory_kernels(aten, own);
   register_fsdp_kernels();
   register_histogram_kernels(aten);
+  register_jagged_kernels(aten);
   register_optimizer_kernels(aten, own);
   register_packed_sequences(aten, autograd);
   register_refusals(aten);
   register_segment_kernels(aten);
   register_solver_kernels(aten, own);
+  register_sparse_kernels(aten, own);
   register_storage_kernels(aten);
   register_tracing_kernels(aten);
   register_recurrent_layers(aten, autograd, own);

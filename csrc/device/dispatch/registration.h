@@ -28,12 +28,14 @@ void register_derived_kernels(torch::Library& aten);
 void register_factory_kernels(torch::Library& aten, torch::Library& own);
 void register_fsdp_kernels();
 void register_histogram_kernels(torch::Library& aten);
+void register_jagged_kernels(torch::Library& aten);
 void register_recurrent_layers(torch::Library& aten, torch::Library& autograd, torch::Library& own);
 void register_optimizer_kernels(torch::Library& aten, torch::Library& own);
 void register_packed_sequences(torch::Library& aten, torch::Library& autograd);
 void register_refusals(torch::Library& aten);
 void register_segment_kernels(torch::Library& aten);
 void register_solver_kernels(torch::Library& aten, torch::Library& own);
+void register_sparse_kernels(torch::Library& aten, torch::Library& own);
 void register_storage_kernels(torch::Library& aten);
 void register_tracing_kernels(torch::Library& aten);
 

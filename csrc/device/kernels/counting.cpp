@@ -163,6 +163,7 @@ Tensor multinomial(const Tensor& self, int64_t count, bool replacement,
 void register_counting_kernels(torch::Library& aten, torch::Library& own) {
   own.def("row_order(Tensor rows) -> Tensor");
   own.def("weighted_quantile(Tensor scores, Tensor weights, Tensor mass) -> Tensor");
+  own.def("unsuppressed(Tensor boxes, Scalar threshold) -> Tensor");
   aten.impl("nonzero", TORCH_FN(nonzero_positions));
   derive_out_form(aten, "nonzero.out");
   aten.impl("masked_select", TORCH_FN(masked_select));

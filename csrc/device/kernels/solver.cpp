@@ -127,7 +127,7 @@ std::tuple<Tensor&, Tensor&, Tensor&, Tensor&> least_squares(const Tensor& a, co
   return {solution, residuals, rank, singular_values};
 }
 
-// Through linalg_eig, which refuses the infinities that would crash the CPU's LAPACK.
+// The eigenvectors are dropped, and so not computed.
 Tensor eigenvalues(const Tensor& a) { return std::get<0>(at::linalg_eig(a)); }
 
 }  // namespace

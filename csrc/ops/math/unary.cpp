@@ -85,11 +85,26 @@ POINTWISE("angle", Float, [](Value x) {
   return select(is_nan(x), x, convert(x < 0, x.dtype()) * std::numbers::pi);
 });
 
+// A TPU's float64 does not have IEEE's bits, so the exponent is searched for by exact scalings.
+Values frexp_by_scaling(const Target& target, Value x) {
+  Value fraction = x;
+  Value exponent = full(x.builder(), {DType::I32, x.dims()}, 0);
+  const auto scale_where = [&](Value holds, int bits) {
+    fraction = select(holds, fraction * std::ldexp(1.0, -bits), fraction);
+    exponent = select(holds, exponent + bits, exponent);
+  };
+  for (int bits = target.has_float64_range ? 512 : 64; bits > 0; bits /= 2) {
+    scale_where(abs(fraction) >= std::ldexp(1.0, bits), bits);
+    scale_where(abs(fraction) < std::ldexp(1.0, -bits), -bits);
+  }
+  scale_where(abs(fraction) >= 1, 1);
+  return {fraction, select((abs(x) > 0) & (abs(x) < kInfinity), exponent, 0)};
+}
+
 LOWER(
     "frexp.Tensor",
-    [](Value input) {
-      accept_only(widened(input.dtype()) == DType::F32,
-                  "a TPU's float64 does not have IEEE's bits");
+    [](Op& op, Value input) {
+      if (real_float(input).dtype() == DType::F64) return frexp_by_scaling(op.target(), input);
       const Value x = widen(input);
       const Value bits = bitcast_convert(x, DType::I32);
       const Value biased = shift_right_logical(bits, 23) & 0xff;

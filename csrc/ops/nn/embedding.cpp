@@ -86,25 +86,34 @@ Value for_each_id(Value grad, Value bag) {
   return rows_at(pad_in_dim(widen(grad), 0, 0, 0, 1), bag);
 }
 
-Value embedding_bag_backward(Value grad, Value ids, const Type& /*offsets*/, Value bag, Value sizes,
-                             Value winners, int64_t rows, bool scale_by_frequency, int64_t mode,
-                             bool sparse, std::optional<Value> factors, int64_t padding_row) {
-  accept_only(!sparse, "sparse gradients are not supported");
+// The gradient of each id's row, in a sum or a mean.
+Value bag_shares(Value grad, Value bag, Value sizes, int64_t mode, std::optional<Value> factors) {
   Value shares = widen(grad);
-  if (mode == kBagMax) {
-    const Value zeros = full(grad.builder(), {shares.dtype(), {rows, grad.size(1)}}, 0);
-    const Value at = select(along(sizes > 0, winners, 0), convert(winners, index_type(rows)), rows);
-    return convert(scatter(zeros, as_coordinates(at), shares, elements_along(0, 2), plus),
-                   grad.dtype());
-  }
   if (mode == kBagMean)
     shares = shares / along(convert(maximum(sizes, 1), shares.dtype()), shares, 0);
   shares = for_each_id(shares, bag);
-  if (factors) shares = shares * along(widen(*factors), shares, 0);
+  return factors ? shares * along(widen(*factors), shares, 0) : shares;
+}
+LOWER("torch_tpu::embedding_bag_shares",
+      [](Value grad, Value bag, Value sizes, int64_t mode, std::optional<Value> factors) {
+        require(mode != kBagMax, "max mode does not support sparse weights");
+        return convert(bag_shares(grad, bag, sizes, mode, factors), grad.dtype());
+      });
+
+Value embedding_bag_backward(Value grad, Value ids, Value bag, Value sizes, Value winners,
+                             int64_t rows, bool scale_by_frequency, int64_t mode,
+                             std::optional<Value> factors, int64_t padding_row) {
+  if (mode == kBagMax) {
+    const Value zeros = full(grad.builder(), {widened(grad.dtype()), {rows, grad.size(1)}}, 0);
+    const Value at = select(along(sizes > 0, winners, 0), convert(winners, index_type(rows)), rows);
+    return convert(scatter(zeros, as_coordinates(at), widen(grad), elements_along(0, 2), plus),
+                   grad.dtype());
+  }
+  const Value shares = bag_shares(grad, bag, sizes, mode, factors);
   return convert(embedding_backward(shares, ids, rows, padding_row, scale_by_frequency),
                  grad.dtype());
 }
-LOWER("_embedding_bag_backward", embedding_bag_backward);
+LOWER("_embedding_bag_dense_backward", embedding_bag_backward);
 
 LOWER("_embedding_bag_per_sample_weights_backward",
       [](Value grad, Value weights, Value ids, const Type& /*offsets*/, Value bag) {

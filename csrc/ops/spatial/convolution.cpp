@@ -22,7 +22,8 @@ class Convolution {
         precision_(precision_for(weight.dtype(), precision)),
         plain_(range(weight.rank())),
         swapped_(concat({1, 0}, range(2, weight.rank()))) {
-    accept_floats(weight.dtype());
+    accept_only(is_float(weight.dtype()) || weight.dtype() == DType::I64, "not implemented for ",
+                weight.dtype());
     require(weight.rank() > 2 && weight.numel() > 0 && groups > 0 && weight.size(0) % groups == 0,
             "bad weight or groups");
     for (size_t i = 0; i < kernel_.size(); ++i) {
@@ -82,6 +83,7 @@ class Convolution {
 
  private:
   Value slide(Value x, Value weight, const Dims& weight_layout, Window window) const {
+    if (is_integer(x.dtype())) return slide_integers(x, transpose(weight, weight_layout), window);
     // XLA swaps the operands when the image is smaller than the kernel, which is ten times slower
     // with Eigen. A padded image is not.
     if (target_.uses_eigen && product(spatial(x)) < product(kernel_)) {
@@ -93,6 +95,33 @@ class Convolution {
     }
     return compilable_convolution(
         target_, x, weight, {{plain_, weight_layout, plain_}, window, groups_, 1}, precision_);
+  }
+
+  // libtpu has no 64-bit integer convolution, so each output's patch is gathered and summed.
+  Value slide_integers(Value x, Value weight, const Window& given) const {
+    require(x.dtype() == weight.dtype() && x.size(1) == weight.size(1) * groups_, "bad weight");
+    const Window window = given.completed(kernel_.size());
+    const Dims gaps = each_axis([&](size_t i) { return window.base_dilations[i] - 1; });
+    x = pad(x, 0, concat({0, 0}, window.low), concat({0, 0}, window.high), concat({0, 0}, gaps));
+    const Dims outputs = each_axis(
+        [&](size_t i) { return ((x.dims()[i + 2] - extent(i)) / window.strides[i]) + 1; });
+    const Type grid{DType::I32, concat(kernel_, outputs)};
+    const auto axes = std::ssize(kernel_);
+    Values places;
+    for (int64_t i = 0; i < axes; ++i) {
+      places.push_back(as_coordinates(iota(x.builder(), grid, i) * dilation_[i] +
+                                      iota(x.builder(), grid, axes + i) * window.strides[i]));
+    }
+    const Value patches =
+        gather(x, concatenate(places, 2 * axes), {.indexed = range(2, x.rank()), .window = {0, 1}});
+    // [image, group, output feature, term, position]
+    const Dims dims{x.size(0), groups_, weight.size(0) / groups_, weight.numel() / weight.size(0),
+                    product(outputs)};
+    const auto spread = [&](Value each, const Dims& own) {
+      return broadcast_in_dim(reshape(each, take(dims, own)), dims, own);
+    };
+    return reshape(reduce_sum(spread(patches, {0, 1, 3, 4}) * spread(weight, {1, 2, 3}), {3}),
+                   concat({x.size(0), weight.size(0)}, outputs));
   }
 
   Dims each_axis(const std::function<int64_t(size_t)>& at) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 #include "ops/common.h"
 
@@ -43,7 +44,7 @@ class Taps {
  public:
   Taps(Filter filter, DType dtype, int64_t inputs, int64_t outputs, bool align_corners, Scale given)
       : inputs_(inputs), outputs_(outputs) {
-    if (dtype == DType::F64 && filter > Filter::NearestExact) {
+    if (dtype != DType::F32 && filter > Filter::NearestExact) {
       place<double>(filter, align_corners, given);
     } else {
       place<float>(filter, align_corners, given);
@@ -60,6 +61,23 @@ class Taps {
     const Value weights = factors(picked, axis);
     return reduce_sum(ragged_ ? select(eq(weights, 0), 0, picked * weights) : picked * weights,
                       {axis + 1});
+  }
+
+  // As the CPU's: each pixel has one weight of 16 bits, and each axis is rounded to bytes.
+  Value resample_bytes(Value x, int64_t axis) {
+    if (inputs_ == outputs_) return x;
+    const int64_t width = shape()[1];
+    double largest = std::ranges::max(weights_);
+    for (size_t i = 1; i < weights_.size(); ++i) {
+      if (i % width == 0 || positions_[i] != positions_[i - 1]) continue;
+      weights_[i] += std::exchange(weights_[i - 1], 0);
+      largest = std::max(largest, weights_[i]);
+    }
+    int bits = 0;
+    while (bits < 22 && std::round(std::ldexp(largest, bits + 1)) <= INT16_MAX) ++bits;
+    for (double& weight : weights_) weight = std::round(std::ldexp(weight, bits));
+    const Value sums = resample(convert(x, DType::I32), axis) + (1 << (bits - 1));
+    return convert(clamp(0, shift_right_arithmetic(sums, bits), UINT8_MAX), DType::U8);
   }
 
   Value backward(Value grad, int64_t axis) const {
@@ -184,16 +202,19 @@ class Taps {
 // `scales` has one for each spatial axis. The op's result gives the other sizes.
 Value resize(const Op& op, Value input, Filter filter, bool backward, bool align_corners,
              const std::vector<Scale>& scales) {
-  accept_only(
-      is_float(input.dtype()) || (input.dtype() == DType::U8 && filter <= Filter::NearestExact),
-      "not implemented for ", input.dtype());
+  const bool blends_bytes = input.dtype() == DType::U8 && filter > Filter::NearestExact;
+  accept_only(blends_bytes ? input.rank() == 4 && !backward
+                           : is_float(input.dtype()) || input.dtype() == DType::U8,
+              "not implemented for ", input.dtype());
   Value x = widen(input);
   for (int64_t axis = x.rank() - 1; axis >= 2; --axis) {
     const int64_t here = x.size(axis);
     const int64_t there = op.result().dims[axis];
-    const Taps taps(filter, x.dtype(), backward ? there : here, backward ? here : there,
-                    align_corners, scales.at(axis - 2));
-    x = backward ? taps.backward(x, axis) : taps.resample(x, axis);
+    Taps taps(filter, x.dtype(), backward ? there : here, backward ? here : there, align_corners,
+              scales.at(axis - 2));
+    x = backward       ? taps.backward(x, axis)
+        : blends_bytes ? taps.resample_bytes(x, axis)
+                       : taps.resample(x, axis);
   }
   return x;
 }

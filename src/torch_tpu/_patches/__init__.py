@@ -20,10 +20,12 @@ from torch_tpu._patches import (
     fake_guard,
     generation,
     grad_scaler,
+    jagged,
     lbfgs,
     lightning,
     offload,
     profiler,
+    sparse_optimizers,
     sync_batch_norm,
     tensors,
     torchao,
@@ -83,6 +85,14 @@ TORCH = [
         {
             f"torch.optim._adafactor:_{form}_tensor_adafactor": adafactor.update_without_reads
             for form in ("single", "multi")
+        },
+    ),
+    Patch(
+        "Adagrad and SparseAdam in the step's program",
+        "They coalesce each sparse gradient, which reads its number of rows to the host.",
+        {
+            "torch.optim.adagrad:adagrad": sparse_optimizers.adagrad_without_reads,
+            "torch.optim._functional:sparse_adam": sparse_optimizers.adam_without_reads,
         },
     ),
     Patch(
@@ -158,6 +168,13 @@ FLEX_ATTENTION = Patch(
     "It refuses every device but those of a fixed list.",
     {"torch.nn.attention.flex_attention:_validate_device": defaults.accept_for_flex_attention},
     needs=("torch_tpu._attention.flex",),  # which registers the device's kernels
+)
+_NESTED = "torch.nested._internal"
+JAGGED_ATTENTION = Patch(
+    "Attention on jagged tensors",
+    "It chooses between CUDA's kernels and strided nested tensors.",
+    {f"{_NESTED}.ops:jagged_scaled_dot_product_attention": jagged.attend_on_the_device},
+    needs=(f"{_NESTED}.sdpa:_autocast", f"{_NESTED}.sdpa:_validate_sdpa_input"),
 )
 _CONTEXT_PARALLEL = "torch.distributed.tensor.experimental._context_parallel._attention"
 CONTEXT_PARALLEL = Patch(
@@ -260,6 +277,14 @@ TORCHTITAN = Patch(
     "It orders their tokens with a Triton kernel.",
     {"torchtitan.models.moe.kernels:fill_indices_wrapper": torchtitan.order_rows_without_triton},
 )
+SENTENCE_TRANSFORMERS = Patch(
+    "The device as the default of sentence-transformers",
+    "It chooses from a fixed list, and else takes the CPU.",
+    {
+        f"sentence_transformers.{module}:get_device_name": defaults.prefer_to_the_cpu
+        for module in ("util", "base.model")
+    },
+)
 ACCELERATE = Patch(
     "The check that Accelerate's ranks train one model",
     "It knows no distributed backend for this device, and then takes every rank to be alone.",
@@ -307,12 +332,19 @@ def _apply_with(module: str, name: str, patch: Patch) -> None:
     _once_imported(module, name, lambda _: apply(patch))
 
 
+def _add_vision_kernels(_torchvision: ModuleType) -> None:
+    from torch_tpu import _vision
+
+    _vision.register()
+
+
 def install() -> None:
     for patch in TORCH + [SINCE_TORCH_2_13] * (torch.__version__ >= "2.13"):
         apply(patch)
     if torch.version.cuda and torch.__version__ < "2.13":
         apply(BEFORE_TORCH_2_13)
     _apply_with("torch.nn.attention.flex_attention", "flex_attention", FLEX_ATTENTION)
+    _apply_with(f"{_NESTED}.ops", "jagged_torch_function", JAGGED_ATTENTION)
     _apply_with(_CONTEXT_PARALLEL, "context_parallel", CONTEXT_PARALLEL)
     _apply_with(_ASYNC_SAVE, "save_wrapper", ASYNC_SAVE)
     _apply_with(f"{_FSDP}._fsdp_state", "FSDPState", FSDP_OFFLOAD)
@@ -326,5 +358,7 @@ def install() -> None:
     _apply_with(_QUANT_API, "quantize_", TORCHAO_FLOAT8)
     _apply_with("torchao.kernel.intmm", "safe_int_mm", TORCHAO_INT8)
     _apply_with("torchtitan.models.moe.kernels", "fill_indices_wrapper", TORCHTITAN)
+    _apply_with("sentence_transformers", "SentenceTransformer", SENTENCE_TRANSFORMERS)
+    _once_imported("torchvision.extension", "_has_ops", _add_vision_kernels)
     if os.environ.get("WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ:
         _apply_with("accelerate.state", "PartialState", ACCELERATE)

@@ -52,6 +52,14 @@ def accept_for_flex_attention(validate: Function) -> Function:
     return validate_others
 
 
+def prefer_to_the_cpu(choose: Function) -> Function:
+    def choose_device() -> Any:
+        name = choose()
+        return f"tpu:{torch.accelerator.current_device_index()}" if name == "cpu" else name
+
+    return choose_device
+
+
 def know_of_flex_attention(_is_available: Function) -> Function:
     return lambda: True
 

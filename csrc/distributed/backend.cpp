@@ -7,6 +7,7 @@
 
 #include "device/autograd.h"
 #include "device/bridge.h"
+#include "distributed/sparse_sums.h"
 #include "distributed/work.h"
 #include "execution/synchronization.h"
 
@@ -89,6 +90,10 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPointer allreduce(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
+    if (only(tensors).is_sparse()) {
+      sum_sparse(group_, size_, tensors[0], options.reduceOp);
+      return recorded(tensors);
+    }
     const Asynchronous call(options.asyncOp);
     assign(only(tensors), group_.all_reduce(tensors[0].detach(), options.reduceOp));
     return recorded(tensors, call.put_off);

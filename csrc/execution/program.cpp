@@ -10,6 +10,16 @@
 namespace torch_tpu::execution {
 namespace {
 
+// A value that stayed pending would keep the old table, and so the update would copy it.
+bool updates_a_table(const Segment& segment) {
+  return std::ranges::any_of(segment.nodes, [](const Node* node) {
+    const std::string& name = node->operation->name;
+    return !node->operands.empty() && node->operands[0]->type->bytes() >= policy::kTableBytes &&
+           graph::is_input(node->operands[0]->slot) && node->operands[0]->holders == 0 &&
+           (name.starts_with("aten::index_add") || name.starts_with("aten::_index_put_impl"));
+  });
+}
+
 bool can_serve(const Program& program, const Segment& segment) {
   int64_t unwanted_bytes = 0;
   for (size_t i = 0; i < program.outputs.size(); ++i) {
@@ -19,10 +29,12 @@ bool can_serve(const Program& program, const Segment& segment) {
   }
   // It was compiled while hooks kept the activations, say.
   if (unwanted_bytes > program.spare_bytes) return false;
+  if (std::ranges::includes(program.outputs, segment.outputs)) return true;
+  if (*program.needs_all_outputs || updates_a_table(segment)) return false;
   return std::ranges::all_of(segment.outputs, [&](uint32_t index) {
     const Array& output = *segment.values[index];
     return std::ranges::binary_search(program.outputs, index) ||
-           (!*program.needs_all_outputs && output.references == output.holders + output.uses);
+           output.references == output.holders + output.uses;
   });
 }
 

@@ -331,7 +331,7 @@ def test_an_op_with_no_lowering_is_named_with_its_line(op, name, purpose, fallba
         def forward(self, x):
             return op(x * 2)
 
-    line, x = inspect.currentframe().f_lineno - 2, randn(3, 3)
+    line, x = inspect.currentframe().f_lineno - 2, randn(257, 257)
     with pytest.raises(RuntimeError, match=rf'(?s){name}.* {purpose}.*{__file__}", line {line}'):
         compiled(Model())(x) if purpose == "compiled" else torch_tpu.export(Model(), (x,))
     assert_like_eager(lambda x: x + 1, x)

@@ -29,10 +29,7 @@ def _shown(result):
     if host.is_nested:
         return [host._ragged_idx, *host.unbind()]
     if host.is_sparse and host.is_coalesced():
-        checked = torch.sparse_coo_tensor(
-            host.indices(), host.values(), host.shape, is_coalesced=True, check_invariants=True
-        )
-        return [str(host.layout), checked.to_dense()]
+        assert host.clone()._coalesced_(False).coalesce()._nnz() == host._nnz()
     return [str(host.layout), host.to_dense()]
 
 
@@ -114,11 +111,8 @@ class Jagged(_Database):
         self.ENTRIES = {entry.full_name: entry for entry in njt_op_db if entry.supports_njt}
 
     def supports(self, entry, dtype):
-        """Its ops are dense ones on the values, which other cases try in every dtype."""
-        has_floats = operators.supports(entry, torch.float32)
-        return dtype is (torch.float32 if has_floats else torch.int64) and operators.supports(
-            entry, dtype
-        )
+        """Its samples are drawn as floats, and its ops are dense ones on the values."""
+        return dtype is torch.float32 and operators.supports(entry, dtype)
 
     def _samples(self, entry, dtype, requires_grad):
         return entry.sample_inputs("cpu", dtype, requires_grad)

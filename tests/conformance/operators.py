@@ -95,6 +95,8 @@ def _call_in_place(entry, sample, place):
 
 def _call_with_out(entry, sample, place, strided):
     def blank(y):
+        if y.layout != torch.strided:
+            return torch.zeros_like(y)
         return noncontiguous_like(torch.zeros_like(y)) if strided else y.new_empty(0)
 
     with torch.no_grad():

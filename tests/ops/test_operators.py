@@ -431,20 +431,17 @@ def test_programs_do_not_grow_with_sizes(name):
     assert 0 < lines(48) <= lines(12)
 
 
-SPARSE = {
-    "sparse_coo": lambda x: x.to_sparse(),
-    "sparse_coo tensors": lambda x: x.cpu().to_sparse().to(DEVICE),
-    "sparse_csr": lambda x: x.cpu().to_sparse_csr().to(DEVICE) @ x,
-    "sparse_bsc": lambda x: x.to_sparse_bsc(1),
+REFUSED = {
+    "strided nested": lambda x: torch.nested.nested_tensor([x, x]),
     "quantized": lambda x: torch.quantize_per_tensor(x, 1.0, 0, torch.qint8),
     "quantized tensors": lambda x: x.new_empty(2, dtype=torch.qint8),
 }
 
 
-@pytest.mark.parametrize("layout", SPARSE)
+@pytest.mark.parametrize("layout", REFUSED)
 def test_other_layouts_are_refused_by_name(layout):
     with pytest.raises(NotImplementedError, match=f"tpu device does not support .*{layout}"):
-        SPARSE[layout](torch.eye(2).to(DEVICE))
+        REFUSED[layout](torch.eye(2).to(DEVICE))
 
 
 def test_a_bfloat16_batch_norm_keeps_the_digits_of_its_mean_for_the_gradient():

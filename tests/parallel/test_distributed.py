@@ -2,7 +2,7 @@
 
 import pytest
 from jobs import assert_passed, free_port, run_checks, script, start, torchrun
-from ranks import asynchrony, collectives
+from ranks import asynchrony, collectives, tables
 from support import ROOT, STRICT, finish_script, script_result
 
 full = pytest.mark.full
@@ -61,6 +61,12 @@ def test_ranks_whose_chips_form_no_slice_go_through_the_host_and_say_so(tmp_path
     """
     job = torchrun(2, script(tmp_path, source), TORCH_TPU_PLATFORM=STRICT)
     assert "are not those of one slice" in finish_script(job).stderr
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=full)])
+@pytest.mark.parametrize("transport", ["host", pytest.param("slice", marks=full)])
+def test_tables_with_sparse_gradients(transport, ranks, tmp_path):
+    run_checks(transport, ranks, tables.CHECKS, tmp_path)
 
 
 def test_training_on_the_device(tmp_path):

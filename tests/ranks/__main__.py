@@ -13,7 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from benchmarks import thread_ranks
-from ranks import asynchrony, axes, collectives, fusing, mishaps, parallelism
+from ranks import asynchrony, axes, collectives, fusing, mishaps, parallelism, tables
 
 CHECKS = (
     asynchrony.CHECKS
@@ -22,6 +22,7 @@ CHECKS = (
     | fusing.CHECKS
     | mishaps.CHECKS
     | parallelism.CHECKS
+    | tables.CHECKS
 )
 
 

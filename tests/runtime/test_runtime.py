@@ -201,7 +201,7 @@ def test_equal_scalars_are_not_merged_or_folded():
 
 def test_the_fallback_is_right_counted_and_warned_about_once(fallback_allowed):
     def program(device):
-        x = torch.rand(3, 3).to(device)
+        x = torch.rand(257, 257).to(device)  # too large for the device's iteration
         out = [torch.empty(0, dtype=torch.cfloat, device=device) for _ in range(2)]
         torch.linalg.eig(x.T, out=out)
         return out, torch.linalg.eig(x + 1).eigenvalues * 2
@@ -216,7 +216,7 @@ def test_the_fallback_is_right_counted_and_warned_about_once(fallback_allowed):
         import warnings
         warnings.simplefilter("always")
         for _ in range(3):
-            torch.linalg.eig(torch.eye(2, device="tpu"))
+            torch.linalg.eig(torch.eye(257, device="tpu"))
         """,
         TORCH_TPU_FALLBACK=None,
     ).stderr
@@ -225,7 +225,7 @@ def test_the_fallback_is_right_counted_and_warned_about_once(fallback_allowed):
 
 def test_the_fallback_can_be_forbidden():
     with pytest.raises(NotImplementedError, match=r"linalg_eig.*TORCH_TPU_FALLBACK=error"):
-        torch.linalg.eig(torch.eye(2, device=DEVICE))
+        torch.linalg.eig(torch.eye(257, device=DEVICE))
 
 
 def test_the_dump_holds_each_program_once_with_aten_names(tmp_path):

@@ -27,7 +27,12 @@ for step in range(6):
         x[row, 0, 0].item()
     {last}
 """
-SLOW = {"width": 129, "length": "127 + step", "rows": 8, "last": "torch.linalg.eig(x[0, :3, :3])"}
+SLOW = {
+    "width": 129,
+    "length": "127 + step",
+    "rows": 8,
+    "last": "torch.linalg.eig(x.new_ones(384, 384).triu())",
+}
 CLEAN = {"width": 128, "length": 128, "rows": 0, "last": "loss.item()"}
 
 

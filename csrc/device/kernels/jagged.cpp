@@ -20,7 +20,7 @@ const Tensor& only_offsets(at::TensorList offsets) {
 
 // A reduction pads with the end of its dtype's range, which a double may have rounded up.
 at::Scalar padding_for(double padding, at::ScalarType type) {
-  if (type == at::kBool) return padding != 0;
+  if (type == at::kBool) return padding > 0;
   if (!at::isIntegralType(type, /*includeBool=*/false)) return padding;
   return AT_DISPATCH_INTEGRAL_TYPES(type, "padding", [&]() -> at::Scalar {
     using Limits = std::numeric_limits<scalar_t>;

@@ -138,7 +138,7 @@ Tensor elements_for(const Tensor& coo, const Tensor& dense) {
 }
 
 std::pair<Tensor, Tensor> equal_pairs(const Tensor& left, const Tensor& right) {
-  const auto [sorted, order] = right.sort(/*stable=*/true, 0);
+  const auto [sorted, order] = right.sort(/*stable=*/std::optional(true), 0, /*descending=*/false);
   const Tensor first = at::searchsorted(sorted, left.contiguous());
   const Tensor counts = at::searchsorted(sorted, left.contiguous(), false, true).sub(first);
   const Tensor lefts = at::repeat_interleave(counts);

@@ -119,6 +119,9 @@ void register_sparse_kernels(torch::Library& aten, torch::Library& own) {
   sparse::borrow(aten, Key::PrivateUse1, Key::CPU, sparse::kConversions);
   sparse::borrow(libraries.coo, Key::SparsePrivateUse1, Key::SparseCPU, names);
   sparse::borrow(libraries.compressed, Key::SparseCsrPrivateUse1, Key::SparseCsrCPU, names);
+  library(torch::Library::IMPL, "c10d", Key::SparsePrivateUse1)
+      .impl("allreduce_", torch::CppFunction::makeFromBoxedFunctor(
+                              std::make_unique<sparse::Borrowed>(Key::PrivateUse1)));
   at::native::flatten_indices_stub.set_privateuse1_dispatch_ptr(&sparse::flatten_indices);
 
   own.def(

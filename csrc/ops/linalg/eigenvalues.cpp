@@ -55,24 +55,28 @@ Value balancing_scales(Value a) {
   return for_loop(kRounds, {full_like(norms_along(a, 0), 1)}, [&](Value, const Values& s) {
     const Value ratio = norms_along(rescaled(a, s[0]), 1) / norms_along(rescaled(a, s[0]), 0);
     const Value doublings = round_nearest_even(log(ratio) / (4 * std::numbers::ln2));
-    const Value factor = exp(doublings * std::numbers::ln2);
+    const Value factor = power(scalar_like(doublings, 2), doublings);
     return Values{select((ratio > 0) & (ratio < kInfinity), s[0] * factor, s[0])};
   })[0];
 }
 
-// A unit vector u such that 1 - 2 u uᴴ takes `x` to the axis that `first` marks. It is zero if `x`
-// lies there already.
+// A vector u such that 1 - 2 u uᴴ / uᴴ u takes `x` to the axis that `first` marks. It is zero if
+// `x` lies there already.
 Value reflector(Value x, Value first) {
   x = over_real(x, reduce_max(abs(x), {0}));
-  const Value u = select(first, x + times_real(phase_of(x), norms_along(x, 0)), x);
-  return select(any(ne(x, 0) & ~first, {0}), over_real(u, norms_along(u, 0)), 0);
+  const Value head = reduce_sum(select(first, x, 0), {0});
+  // With a first element of exactly 1, a reflection that changes little also rounds little.
+  const Value u = select(first, 1, x / (head + times_real(phase_of(head), norms_along(x, 0))));
+  return select(any(ne(x, 0) & ~first, {0}), u, 0);
 }
 
+Value doubled_dual(Value u) { return over_real(conj(u), reduce_sum(real(conj(u) * u), {0}) / 2); }
+
 Value reflect_rows(Value a, Value u) {
-  return a - 2 * along(u, a, 0) * along(reduce_sum(along(conj(u), a, 0) * a, {0}), a, 1);
+  return a - along(u, a, 0) * along(reduce_sum(along(doubled_dual(u), a, 0) * a, {0}), a, 1);
 }
 Value reflect_columns(Value a, Value u) {
-  return a - 2 * along(reduce_sum(a * along(u, a, 1), {1}), a, 0) * along(conj(u), a, 1);
+  return a - along(reduce_sum(a * along(u, a, 1), {1}), a, 0) * along(doubled_dual(u), a, 1);
 }
 
 // H and Q, with a = Q H Qᴴ.

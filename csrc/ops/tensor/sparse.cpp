@@ -52,10 +52,12 @@ LOWER("_convert_indices_from_coo_to_csr", [](Value rows, int64_t size, bool narr
 LOWER("_convert_indices_from_csr_to_coo", [](Value starts, Value columns, bool narrow, bool flip) {
   const int64_t last = columns.rank() - 1;
   const DType dtype = index_type(std::max(columns.size(last), starts.size(last)));
-  const Value marks = scatter(full(starts.builder(), {dtype, columns.dims()}, 0),
-                              as_coordinates(convert(starts, dtype)),
-                              full(starts.builder(), {dtype, starts.dims()}, 1),
-                              elements_along(last, columns.rank()), plus);
+  Value marks = full(starts.builder(), {dtype, columns.dims()}, 0);
+  if (marks.numel() > 0) {
+    marks = scatter(marks, as_coordinates(convert(starts, dtype)),
+                    full(starts.builder(), {dtype, starts.dims()}, 1),
+                    elements_along(last, columns.rank()), plus);
+  }
   Values lines;
   for (int64_t axis = 0; axis < last; ++axis) lines.push_back(iota_like(columns, axis));
   lines.push_back(scan(marks, last, 0, plus) - 1);

@@ -42,13 +42,18 @@ def _is_on_host(node: Node) -> bool:
     return all(device.type != "tpu" for device in _devices(node, *node.all_input_nodes))
 
 
+def _has_sparse_tensors(node: Node) -> bool:
+    tensors = (x for each in (node, *node.all_input_nodes) for x in tensors_of(each))
+    return any(x.layout != torch.strided for x in tensors)
+
+
 def _writes(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _device_of(node: Node, before: dict[Node, int | None], last: int | None) -> int | None:
     """The index of the device whose partition may hold the node, if any."""
-    if not _is_plain(node):
+    if not _is_plain(node) or _has_sparse_tensors(node):
         return None
     if node.target is operator.getitem:
         return before.get(node.all_input_nodes[0])

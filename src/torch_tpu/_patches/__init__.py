@@ -25,6 +25,7 @@ from torch_tpu._patches import (
     lightning,
     offload,
     profiler,
+    sharded_tables,
     sparse_optimizers,
     sync_batch_norm,
     tensors,
@@ -33,7 +34,7 @@ from torch_tpu._patches import (
     trainer,
 )
 from torch_tpu._patches.registry import Patch, apply
-from torch_tpu._runtime import imports
+from torch_tpu._runtime import imports, process_group
 
 TORCH = [
     Patch(
@@ -182,6 +183,12 @@ CONTEXT_PARALLEL = Patch(
     "It takes over CUDA's attention ops, from a fixed list.",
     {f"{_CONTEXT_PARALLEL}:_enable_cp_dtensor_dispatcher": distributed.add_our_attention},
     needs=(f"{_CONTEXT_PARALLEL}:custom_ops", f"{_CONTEXT_PARALLEL}:_cp_options"),
+)
+_PLACEMENTS = "torch.distributed.tensor.placement_types"
+SPARSE_SHARDS = Patch(
+    "Sparse gradients of tables that are sharded by rows",
+    "DTensor takes a rank's shard as a view, and a sparse tensor has none.",
+    {f"{_PLACEMENTS}:Shard._replicate_to_shard": sharded_tables.shard_sparse_too},
 )
 _ASYNC_SAVE = "torch.distributed.checkpoint._async_thread_executor"
 ASYNC_SAVE = Patch(
@@ -346,6 +353,9 @@ def install() -> None:
     _apply_with("torch.nn.attention.flex_attention", "flex_attention", FLEX_ATTENTION)
     _apply_with(f"{_NESTED}.ops", "jagged_torch_function", JAGGED_ATTENTION)
     _apply_with(_CONTEXT_PARALLEL, "context_parallel", CONTEXT_PARALLEL)
+    _apply_with(_PLACEMENTS, "Shard", SPARSE_SHARDS)
+    _once_imported("torch.distributed.tensor._api", "DTensor", sharded_tables.add_sparse_ops)
+    process_group.on_group.append(sharded_tables.register)
     _apply_with(_ASYNC_SAVE, "save_wrapper", ASYNC_SAVE)
     _apply_with(f"{_FSDP}._fsdp_state", "FSDPState", FSDP_OFFLOAD)
     _apply_with("transformers.utils", "is_torch_available", TRANSFORMERS_FLEX)

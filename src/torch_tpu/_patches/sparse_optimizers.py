@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_tpu._patches.registry import Function
+from torch_tpu._patches.sharded_tables import is_dtensor, own_rows, whole
 
 
 class _Rows:
@@ -30,9 +31,38 @@ class _Rows:
         return rows
 
 
+class _RowsOfShard(_Rows):
+    """An entry of another rank's repeats one of this rank's. If it has none, nothing changes."""
+
+    def __init__(self, weight: Tensor, grad: Tensor, maximize: bool) -> None:
+        super().__init__(whole(grad), maximize)
+        rows, held = own_rows(weight, self._places[0])
+        entries = torch.where(
+            held, torch.arange(len(held), device=held.device), held.int().argmax()
+        )
+        self._places = tuple(line[entries] for line in (rows, *self._places[1:]))
+        self.grad, self._holds_any = self.grad[entries], held.any()
+
+    def read(self, table: Any) -> Tensor:
+        return super().read(table.to_local())
+
+    def write(self, table: Any, rows: Tensor) -> Tensor:
+        return super().write(table.to_local(), torch.where(self._holds_any, rows, self.read(table)))
+
+
+def _rows(weight: Any, grad: Tensor, maximize: bool) -> _Rows | None:
+    """None if there is nothing to update."""
+    if whole(grad)._nnz() == 0:
+        return None
+    if not is_dtensor(weight):
+        return _Rows(grad, maximize)
+    return _RowsOfShard(weight, grad, maximize) if weight.to_local().numel() else None
+
+
 def _is_ours(grad: Tensor) -> bool:
-    is_plain = type(grad) is Tensor and grad.device.type == "tpu" and grad.is_floating_point()
-    return is_plain and grad.is_sparse and grad.sparse_dim() > 0
+    if not (grad.is_sparse and grad.device.type == "tpu" and grad.is_floating_point()):
+        return False
+    return type(whole(grad)) is Tensor and whole(grad).sparse_dim() > 0
 
 
 def _divided(lists: tuple[list[Any], ...]) -> tuple[list[tuple[Any, ...]], list[list[Any]]]:
@@ -50,7 +80,8 @@ def adagrad_without_reads(original: Function) -> Function:
         ours, others = _divided(lists)
         for weight, grad, squares, step in ours:
             rate = given["lr"] / (1 + (step.add_(1).item() - 1) * given["lr_decay"])
-            rows = _Rows(grad, given["maximize"])
+            if (rows := _rows(weight, grad, given["maximize"])) is None:
+                continue
             total = rows.write(squares, rows.read(squares) + rows.grad.square())
             change = rows.grad / (total.sqrt() + given["eps"])
             rows.write(weight, rows.read(weight) - rate * change)
@@ -66,7 +97,8 @@ def adam_without_reads(original: Function) -> Function:
         ours, others = _divided(lists)
         beta1, beta2 = given["beta1"], given["beta2"]
         for weight, grad, means, squares, step in ours:
-            rows = _Rows(grad, given["maximize"])
+            if (rows := _rows(weight, grad, given["maximize"])) is None:
+                continue
             mean, square = rows.read(means), rows.read(squares)
             mean = rows.write(means, mean + (rows.grad - mean) * (1 - beta1))
             square = rows.write(squares, square + (rows.grad.square() - square) * (1 - beta2))

@@ -1,7 +1,9 @@
 """The c10d backend named "tpu_dist"."""
 
 import os
+import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -12,6 +14,9 @@ from torch_tpu._runtime import config, jobs, plugins, startup
 STAND_IN = "tpu_stand_in"
 #: The id of each rank's device in a stand-in group, where that is not the rank.
 STAND_IN_IDS: dict[int, int] = {}
+#: Each is called once, when a group is made.
+on_group: list[Callable[[], None]] = []
+_telling = threading.Lock()
 
 
 def _start_as_a_rank(store: dist.Store, rank: int, size: int, timeout: float) -> None:
@@ -63,7 +68,19 @@ def _create_stand_in(options: Any, _own_options: Any) -> Any:
     return _C.make_stand_in(options.group_rank, [STAND_IN_IDS.get(rank, rank) for rank in ranks])
 
 
+def _with_listeners(create: Callable[..., Any]) -> Callable[..., Any]:
+    def create_and_tell(*options: Any) -> Any:
+        with _telling:
+            while on_group:
+                on_group.pop()()
+        return create(*options)
+
+    return create_and_tell
+
+
 def register() -> None:
     for name, create in [("tpu_dist", _create), ("tpu", _create), (STAND_IN, _create_stand_in)]:
-        dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu", "tpu"])
+        dist.Backend.register_backend(
+            name, _with_listeners(create), extended_api=True, devices=["cpu", "tpu"]
+        )
     dist.Backend.default_device_backend_map["tpu"] = "tpu_dist"

@@ -29,5 +29,13 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     return _rebuild_storage, (data, storage.device.index)
 
 
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """PyTorch's reducer drops the bits that mark a lazy conjugate or negation."""
+    if tensor.device.type == "tpu" and not tensor.requires_grad:
+        tensor = tensor.resolve_conj().resolve_neg()
+    return reductions.reduce_tensor(tensor)  # type: ignore[no-untyped-call]
+
+
 def register() -> None:
+    ForkingPickler.register(torch.Tensor, _reduce_tensor)
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)

@@ -30,7 +30,8 @@ inline constexpr size_t kMostNodes = 65536;
 inline constexpr int64_t kMostStrandedBytes = int64_t{256} << 20;
 /// Scalars this near to a backward pass are taken for losses, and every step returns them.
 inline constexpr size_t kLossLookBack = 8;
-/// A step that writes a few rows of a tensor this large leaves no value pending.
+/// An embedding table this large is never padded, and a step that updates it leaves nothing
+/// pending.
 inline constexpr int64_t kTableBytes = 1 << 22;
 /// Each step that has left values pending pins one copy of the weights.
 inline constexpr size_t kMostPinnedSteps = 4;

@@ -22,6 +22,22 @@ std::vector<const Padding*> costly_paddings(const graph::Graph& graph) {
   return paddings;
 }
 
+// Padding an embedding table, or the first value of one, would mean a second copy. So tables of
+// other sizes make other families.
+void add_table_sizes(const graph::Graph& graph, Digest& structure) {
+  const auto add = [&](graph::Slot slot) {
+    if (graph.type(slot).bytes() >= policy::kTableBytes) structure.add(graph.type(slot).dims);
+  };
+  if (graph.inputs.empty()) std::ranges::for_each(graph.outputs, add);
+  const bool trains = std::ranges::any_of(graph.nodes, &graph::Node::backward);
+  for (const graph::Node& node : graph.nodes) {
+    const ops::Operation& operation = *node.operation;
+    if ((operation.looks_up_rows() || (trains && operation.writes_rows())) &&
+        graph::is_input(node.operands[0]))
+      add(node.operands[0]);
+  }
+}
+
 size_t exact_sizes(bool sizes_are_changing) {
   if (routes_tokens()) return 1;
   if (has_process_group()) return policy::kExactSizesInAJob;
@@ -165,6 +181,7 @@ Buckets::Verdict Buckets::place(const graph::Graph& graph, graph::Lowered& lower
   Digest structure = outline.structure();
   // Scalars that nothing needs still lengthen their argument, which is never padded.
   for (const ops::ScalarUse& use : program.packing.uses()) structure.add(byte_size(use.dtype));
+  add_table_sizes(graph, structure);
   if (request.family != nullptr) structure.add(*request.family);
   const auto [family, before] = enter(graph, structure, program.shapeless_hash);
   program.family_launches = family->launches;

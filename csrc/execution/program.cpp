@@ -13,10 +13,9 @@ namespace {
 // A value that stayed pending would keep the old table, and so the update would copy it.
 bool updates_a_table(const Segment& segment) {
   return std::ranges::any_of(segment.nodes, [](const Node* node) {
-    const std::string& name = node->operation->name;
-    return !node->operands.empty() && node->operands[0]->type->bytes() >= policy::kTableBytes &&
-           graph::is_input(node->operands[0]->slot) && node->operands[0]->holders == 0 &&
-           (name.starts_with("aten::index_add") || name.starts_with("aten::_index_put_impl"));
+    return node->operation->writes_rows() &&
+           node->operands[0]->type->bytes() >= policy::kTableBytes &&
+           graph::is_input(node->operands[0]->slot) && node->operands[0]->holders == 0;
   });
 }
 

@@ -75,6 +75,13 @@ struct Operation {
   /// The same, less all that may follow from sizes.
   uint64_t shapeless_hash = 0;
 
+  /// What is done to an embedding table, which is the first operand.
+  bool looks_up_rows() const {
+    return name == "aten::embedding" || name == "aten::_embedding_bag" ||
+           name == "aten::_embedding_bag_forward_only";
+  }
+  bool writes_rows() const { return name == "aten::index_add" || name == "aten::_index_put_impl_"; }
+
   /// Lowers it once on a scratch builder, which throws Error for arguments that it cannot take.
   void complete(const Target& target);
 };

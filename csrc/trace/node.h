@@ -34,6 +34,11 @@ struct Array {
   std::shared_ptr<Repadded> repadded;  // the same value, as the last program needed it
   std::shared_ptr<const std::vector<std::byte>> host_copy;  // as in execution/host_copies.h
   std::shared_ptr<const Error> error;
+  struct Count {
+    Digest view;
+    int64_t nonzero;
+  };
+  std::unique_ptr<Count> count;    // as in execution/mask_counts.h
   std::shared_ptr<Recipe> recipe;  // of a small phantom, as in execution/recipe.h
 
   uint32_t references = 0;  // from storages, nodes and ArrayRefs

@@ -391,3 +391,16 @@ def test_sequences_of_several_dtypes_are_padded_as_on_the_cpu():
     on_both(
         lambda *each: torch.nn.utils.rnn.pad_sequence(each), torch.arange(3), torch.randn(2) * 9
     )
+
+
+def test_a_masks_count_is_read_once_for_each_value_and_view():
+    def program(device):
+        x = torch.randn(4, 4).to(device).requires_grad_()
+        mask = (torch.rand(4, 4) < torch.linspace(0.1, 0.9, 4)).to(device)
+        (x[mask] * x.sin()[mask]).sum().backward()
+        assert count("host_syncs") == (device != "cpu")
+        found = [x[0][mask[0]], x[0][mask[:, 0]], x[0][mask[1]], x[mask]]
+        mask.logical_not_()
+        return x.grad, found, x[mask]
+
+    assert_like_cpu(program)

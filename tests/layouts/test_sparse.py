@@ -167,9 +167,11 @@ def test_results_that_are_sparse():
     def program(device):
         a, b = (thin(4, 4).to(device).to_sparse() for _ in range(2))
         c, d = a.to_sparse_csr(), b.to_sparse_csr()
-        coo = a + b, a - b, a * b, a.clone().add_(b, alpha=2).mul_(3)
+        coo = a + b, a - b, a * b
+        a.add_(b, alpha=2).mul_(3)
         return (
             [parts(x) for x in coo],
+            a.to_dense(),
             c + d,
             (c * d).to_dense(),
             (c @ d).to_dense(),

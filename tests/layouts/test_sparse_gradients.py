@@ -108,9 +108,8 @@ def test_a_step_is_one_program_that_only_scatters_into_the_table(name, kind, dty
     assert (count("host_syncs"), count("launches")) == (0, 2)
     tables = WITHOUT_READS[name]
     assert count("donated_buffers") == 2 * tables
-    makers = re.findall(
-        r"^(.*)-> tensor<1009x8x\w+>(?: loc.*)?$", program_text(one_step), re.MULTILINE
-    )
+    text = program_text(one_step)
+    makers = re.findall(r"^(?!.*func\.)(.*)-> \(?tensor<1009x8x", text, re.MULTILINE)
     assert len(makers) == tables
     assert all(line.lstrip().startswith("})") or "scatter" in line for line in makers)
 
@@ -128,6 +127,15 @@ def test_a_step_whose_loss_is_read_does_not_copy_the_table(name):
         if i % 4 == 3:
             loss.item()
             assert count("donated_buffers") - before == WITHOUT_READS[name]
+
+
+def test_tables_of_several_sizes_are_not_padded():
+    for rows in (70_000, 90_000, 110_000):
+        table = TABLES["plain"](rows, 16, device=DEVICE)
+        optimizer = OPTIMIZERS["adagrad"](list(table.parameters()))
+        step(table, optimizer, torch.randint(rows, (6,)).to(DEVICE))
+        torch.tpu.synchronize()
+    assert count("padded_launches") == 0
 
 
 def test_duplicates_in_16_bits_are_summed_in_32():

@@ -8,6 +8,7 @@ import torch
 from support import DEVICE, count
 
 from zoo.architectures import build
+from zoo.trainings import DETECTORS, TRAININGS
 
 #: Of a tensor's largest element. A gradient that is zero but for rounding has no scale of its own,
 #: so none is given less than a hundredth of the largest gradient's.
@@ -16,6 +17,7 @@ LEAST_SHARES = {"forward": 0, "backward": 0.01}
 #: The CPU's own float32 gradients are further than that from its float64 ones, so the exact
 #: gradients would miss it too. These must also be that close to the float64 results.
 ILL_CONDITIONED = {"efficientnet"}
+MOST_PROGRAMS = 15
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Outcome:
     failures: dict[str, str] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     launches: int = 0
+    programs: int = 0
 
 
 def forward_and_backward(model, inputs, device):
@@ -52,6 +55,30 @@ def largest_error(actual, expected, least_share):
 def in_float64(model, inputs):
     wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
     return forward_and_backward(copy.deepcopy(model).double(), wide, "cpu")
+
+
+class Training(NamedTuple):
+    """Its losses must follow the CPU's, from few programs."""
+
+    name: str
+
+    def run(self, steps=200):
+        outcome = Outcome()
+        try:
+            train = (TRAININGS | DETECTORS)[self.name]
+            expected = torch.stack(list(train("cpu", steps)))
+            before = torch.tpu.stats()
+            actual = torch.stack([loss.cpu() for loss in list(train(DEVICE, steps))])
+            outcome.launches = count("launches") - before["launches"]
+            outcome.programs = count("compiles") - before["compiles"]
+            error = outcome.errors["losses"] = largest_error({"": actual}, {"": expected}, 0)
+            if not error <= TOLERANCE:
+                outcome.failures["losses"] = f"an error of {error:.1e}"
+            if outcome.programs > MOST_PROGRAMS:
+                outcome.failures["programs"] = f"{outcome.programs} programs"
+        except Exception as error:
+            outcome.failures["run"] = f"{type(error).__name__}: {error}"
+        return outcome
 
 
 class Architecture(NamedTuple):

@@ -53,7 +53,8 @@ class _JaggedBlock(nn.Module):
 
     def forward(self, x):
         heads = (
-            y.contiguous().unflatten(-1, (4, 8)).transpose(1, 2) for y in self.qkv(self.norm(x)).chunk(3, -1)
+            y.contiguous().unflatten(-1, (4, 8)).transpose(1, 2)
+            for y in self.qkv(self.norm(x)).chunk(3, -1)
         )
         x = x + self.out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(-2))
         return x + self.mlp(x)

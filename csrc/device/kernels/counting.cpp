@@ -7,8 +7,10 @@
 #include <ATen/ops/stack.h>
 #include <torch/library.h>
 
+#include "device/bridge.h"
 #include "device/dispatch/registration.h"
 #include "device/kernels/composing.h"
+#include "execution/mask_counts.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -17,7 +19,10 @@ using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
 at::Tensor nonzero_positions(const at::Tensor& self) {
   const at::Tensor mask = self.to(at::kBool);
-  const at::Tensor positions = at::nonzero_static(mask, mask.sum().item<int64_t>());
+  const int64_t count = translated([&] {
+    return execution::count_once(view_of(self), [&] { return mask.sum().item<int64_t>(); });
+  });
+  const at::Tensor positions = at::nonzero_static(mask, count);
   return positions.t().contiguous().t();  // PyTorch's is column-major
 }
 

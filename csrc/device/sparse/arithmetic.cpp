@@ -18,10 +18,11 @@ bool is_one(const at::Scalar& x) { return !x.isComplex() && x.toDouble() == 1; }
 void add_into(Tensor& dense, const Tensor& coo, const at::Scalar& alpha) {
   if (coo._nnz() == 0) return;
   const Tensor indices = coo._indices();
-  const Tensor values = coo._values().to(dense.scalar_type());
+  const bool is_narrow = at::isReducedFloatingType(dense.scalar_type());
+  const Tensor values = coo._values().to(is_narrow ? at::kFloat : dense.scalar_type());
   if (coo.sparse_dim() == 0) {
     dense.add_(values.sum(0, false, values.scalar_type()), alpha);
-  } else if (at::isReducedFloatingType(dense.scalar_type())) {
+  } else if (is_narrow) {
     // A scatter that adds in float32 would convert all of it.
     const Tensor terms = coo.is_coalesced() ? values : sum_duplicates(indices, values, coo);
     const Tensor sums = widened(dense.index(coordinates(indices))).add(terms, alpha);
@@ -65,7 +66,7 @@ Tensor& add_out(const Tensor& self, const Tensor& other, const at::Scalar& alpha
     return assign(out, in_layout_of(self, joined(as_coo(self), as_coo(other), alpha)));
   }
   const at::ScalarType type = at::result_type(self, other);
-  const bool in_place = out.is_same(self) && type == out.scalar_type();
+  const bool in_place = out.is_same(self) && at::canCast(type, out.scalar_type());
   Tensor sum = in_place ? out : self.to(type, false, /*copy=*/true);
   add_into(sum, as_coo(other), alpha);
   return in_place ? out : assign(out, sum);

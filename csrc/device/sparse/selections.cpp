@@ -80,6 +80,9 @@ void validate_on_host(bool by_rows, const Tensor& compressed, const Tensor& plai
 void register_selections(const Libraries& libraries) {
   libraries.own.def("distinct_ranks(Tensor indices, bool fit_32_bits) -> Tensor");
   libraries.own.def("sum_duplicates(Tensor indices, Tensor values, bool fit_32_bits) -> Tensor");
+  libraries.own.def(
+      "merge_duplicates(Tensor indices, Tensor values, bool fit_32_bits) -> (Tensor, Tensor, "
+      "Tensor)");
   libraries.coo.impl("_coalesce", TORCH_FN(coalesce));
   libraries.coo.impl("sparse_mask", TORCH_FN(sparse_mask));
   libraries.coo.impl("_sparse_mask_projection", TORCH_FN(project));

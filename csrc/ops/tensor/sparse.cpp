@@ -5,29 +5,40 @@
 namespace torch_tpu::ops {
 namespace {
 
-// Each column's place among the distinct columns, in lexicographic order.
-Value distinct_ranks(Value indices, bool fit_32_bits) {
-  require(indices.rank() == 2 && is_integer(indices.dtype()), "expected a matrix of indices");
-  const Type type{index_type(indices.size(1)), {indices.size(1)}};
-  const Value zeros = full(indices.builder(), type, 0);
-  if (indices.numel() == 0) return zeros;
-  const Value places = iota_like(zeros, 0);
-  Values lines;
-  for (int64_t axis = 0; axis < indices.size(0); ++axis) {
-    lines.push_back(convert(flatten(slice_in_dim(indices, 0, axis, axis + 1)),
-                            fit_32_bits ? DType::I32 : DType::I64));
+// The columns of a matrix of indices in lexicographic order.
+struct SortedColumns {
+  SortedColumns(Value indices, bool fit_32_bits) {
+    require(indices.rank() == 2 && is_integer(indices.dtype()), "expected a matrix of indices");
+    order = iota(indices.builder(), {index_type(indices.size(1)), {indices.size(1)}}, 0);
+    begins = eq(order, 0);
+    for (int64_t axis = 0; axis < indices.size(0); ++axis) {
+      lines.push_back(convert(flatten(slice_in_dim(indices, 0, axis, axis + 1)),
+                              fit_32_bits ? DType::I32 : DType::I64));
+    }
+    if (indices.numel() == 0) return;
+    lines.push_back(order);
+    lines = sort(lines, 0, [](const Values& a, const Values& b) {
+      Value less = a[a.size() - 2] < b[a.size() - 2];
+      for (size_t i = a.size() - 2; i-- > 0;) less = (a[i] < b[i]) | (eq(a[i], b[i]) & less);
+      return less;
+    });
+    order = lines.back();
+    lines.pop_back();
+    for (Value line : lines) begins = begins | ne(line, pad_in_dim(line, 0, 0, 1, -1));
   }
-  lines.push_back(places);
-  lines = sort(lines, 0, [](const Values& a, const Values& b) {
-    Value less = a[a.size() - 2] < b[a.size() - 2];
-    for (size_t i = a.size() - 2; i-- > 0;) less = (a[i] < b[i]) | (eq(a[i], b[i]) & less);
-    return less;
-  });
-  Value begins = full_like(places > 0, false);
-  for (size_t i = 0; i + 1 < lines.size(); ++i)
-    begins = begins | ne(lines[i], pad_in_dim(lines[i], 0, 0, 1, -1));
-  const Value ranks = scan(convert(begins & (places > 0), type.dtype), 0, 0, plus);
-  return scatter(zeros, as_coordinates(lines.back()), ranks, {.indexed = {0}}, replace);
+
+  Values lines;
+  Value order;   // where each was
+  Value begins;  // whether it differs from the one before
+};
+
+// Each column's place among the distinct columns.
+Value distinct_ranks(Value indices, bool fit_32_bits) {
+  const SortedColumns sorted(indices, fit_32_bits);
+  const Value ranks = scan(convert(sorted.begins, sorted.order.dtype()), 0, 0, plus) - 1;
+  if (ranks.numel() == 0) return ranks;
+  return scatter(full_like(ranks, 0), as_coordinates(sorted.order), ranks, {.indexed = {0}},
+                 replace);
 }
 LOWER("torch_tpu::distinct_ranks", [](Value indices, bool fit_32_bits) {
   return convert(distinct_ranks(indices, fit_32_bits), DType::I64);
@@ -38,6 +49,21 @@ LOWER("torch_tpu::sum_duplicates", [](Value indices, Value values, bool fit_32_b
   const Value at = as_coordinates(distinct_ranks(indices, fit_32_bits));
   const Addressing rows = slices_along(0, values.rank(), 1);
   return gather(scatter(full_like(widen(values), 0), at, widen(values), rows, plus), at, rows);
+});
+
+// The entries in order, and which are the first of their index. Those have the sums, and the others
+// zeros. 16-bit floats give float32.
+LOWER("torch_tpu::merge_duplicates", [](Value indices, Value values, bool fit_32_bits) {
+  const SortedColumns sorted(indices, fit_32_bits);
+  const Value firsts = scan(select(sorted.begins, iota_like(sorted.order, 0), 0), 0, 0, maximum);
+  const Value at = scatter(full_like(firsts, 0), as_coordinates(sorted.order), firsts,
+                           {.indexed = {0}}, replace);
+  Values lines;
+  for (Value line : sorted.lines) lines.push_back(reshape(line, {1, line.numel()}));
+  return Values{concatenate(lines, 0),
+                scatter(full_like(widen(values), 0), as_coordinates(at), widen(values),
+                        slices_along(0, values.rank(), 1), plus),
+                sorted.begins};
 });
 
 LOWER("_convert_indices_from_coo_to_csr", [](Value rows, int64_t size, bool narrow) {

@@ -1,7 +1,7 @@
 """Adagrad and SparseAdam on the rows that a sparse gradient names, without coalescing it.
 
-Each entry gets the sum of all that name its row. Those then write the same values, so the number of
-distinct rows is never needed.
+The first entry of each row gets the sum of all, and the others add zeros. So the number of distinct
+rows is never needed.
 """
 
 import math
@@ -14,49 +14,37 @@ from torch_tpu._patches.registry import Function
 from torch_tpu._patches.sharded_tables import is_dtensor, own_rows, whole
 
 
+def _local(table: Any) -> Any:
+    return table.to_local() if is_dtensor(table) else table
+
+
 class _Rows:
     """Those of a gradient's entries. 16-bit floats are read as float32."""
 
-    def __init__(self, grad: Tensor, maximize: bool) -> None:
-        fit_32_bits = max(grad.shape) < 2**31
-        sums = torch.ops.torch_tpu.sum_duplicates(grad._indices(), grad._values(), fit_32_bits)
+    def __init__(self, weight: Tensor, grad: Tensor, maximize: bool) -> None:
+        merge = torch.ops.torch_tpu.merge_duplicates
+        indices, sums, firsts = merge(grad._indices(), grad._values(), max(grad.shape) < 2**31)
+        if is_dtensor(weight):
+            rows, held = own_rows(weight, indices[0])
+            indices, firsts = torch.cat([rows[None], indices[1:]]), firsts & held
         self.grad: Tensor = -sums if maximize else sums
-        self._places = tuple(grad._indices())
+        self._indices, self._firsts = indices, firsts.view(-1, *[1] * grad.dense_dim())
 
     def read(self, table: Tensor) -> Tensor:
-        return table[self._places].to(self.grad.dtype)
+        rows: Tensor = _local(table)[tuple(self._indices)]
+        return rows.to(self.grad.dtype)
 
-    def write(self, table: Tensor, rows: Tensor) -> Tensor:
-        table.index_put_(self._places, rows.to(table.dtype))
-        return rows
-
-
-class _RowsOfShard(_Rows):
-    """An entry of another rank's repeats one of this rank's. If it has none, nothing changes."""
-
-    def __init__(self, weight: Tensor, grad: Tensor, maximize: bool) -> None:
-        super().__init__(whole(grad), maximize)
-        rows, held = own_rows(weight, self._places[0])
-        entries = torch.where(
-            held, torch.arange(len(held), device=held.device), held.int().argmax()
+    def add(self, table: Tensor, rows: Tensor) -> None:
+        local, changes = _local(table), torch.where(self._firsts, rows, 0)
+        local.add_(
+            torch.sparse_coo_tensor(self._indices, changes, local.shape, check_invariants=False)
         )
-        self._places = tuple(line[entries] for line in (rows, *self._places[1:]))
-        self.grad, self._holds_any = self.grad[entries], held.any()
-
-    def read(self, table: Any) -> Tensor:
-        return super().read(table.to_local())
-
-    def write(self, table: Any, rows: Tensor) -> Tensor:
-        return super().write(table.to_local(), torch.where(self._holds_any, rows, self.read(table)))
 
 
-def _rows(weight: Any, grad: Tensor, maximize: bool) -> _Rows | None:
+def _rows(weight: Tensor, grad: Tensor, maximize: bool) -> _Rows | None:
     """None if there is nothing to update."""
-    if whole(grad)._nnz() == 0:
-        return None
-    if not is_dtensor(weight):
-        return _Rows(grad, maximize)
-    return _RowsOfShard(weight, grad, maximize) if weight.to_local().numel() else None
+    is_empty = whole(grad)._nnz() == 0 or _local(weight).numel() == 0
+    return None if is_empty else _Rows(weight, whole(grad), maximize)
 
 
 def _is_ours(grad: Tensor) -> bool:
@@ -82,9 +70,9 @@ def adagrad_without_reads(original: Function) -> Function:
             rate = given["lr"] / (1 + (step.add_(1).item() - 1) * given["lr_decay"])
             if (rows := _rows(weight, grad, given["maximize"])) is None:
                 continue
-            total = rows.write(squares, rows.read(squares) + rows.grad.square())
-            change = rows.grad / (total.sqrt() + given["eps"])
-            rows.write(weight, rows.read(weight) - rate * change)
+            rows.add(squares, rows.grad.square())
+            total = rows.read(squares)
+            rows.add(weight, -rate * (rows.grad / (total.sqrt() + given["eps"])))
         return original(*others, **given) if others[0] else None
 
     return adagrad
@@ -99,11 +87,12 @@ def adam_without_reads(original: Function) -> Function:
         for weight, grad, means, squares, step in ours:
             if (rows := _rows(weight, grad, given["maximize"])) is None:
                 continue
+            # What is read after a write needs no copy of the table, in whatever order XLA runs it.
+            rows.add(means, (rows.grad - rows.read(means)) * (1 - beta1))
+            rows.add(squares, (rows.grad.square() - rows.read(squares)) * (1 - beta2))
             mean, square = rows.read(means), rows.read(squares)
-            mean = rows.write(means, mean + (rows.grad - mean) * (1 - beta1))
-            square = rows.write(squares, square + (rows.grad.square() - square) * (1 - beta2))
             rate = given["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-            rows.write(weight, rows.read(weight) - rate * (mean / (square.sqrt() + given["eps"])))
+            rows.add(weight, -rate * (mean / (square.sqrt() + given["eps"])))
         return original(*others, **given)
 
     return sparse_adam

@@ -22,7 +22,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 .PHONY: build strict-plugin demo pretrained test test-strict test-full test-tpu-compiler \
-  test-torch-range test-sanitized test-threads conformance zoo lint mypy format bench bench-quick clean
+  test-torch-range test-libraries test-sanitized test-threads conformance zoo lint mypy format bench bench-quick clean
 
 build: .venv/.installed
 	cmake --build $(BUILD)
@@ -66,6 +66,19 @@ test-full: test-strict
 # Installs beside the oldest and the newest supported torch, and runs the core tests on each.
 test-torch-range: build strict-plugin .venv/.dev
 	XLA_FLAGS='$(UNOPTIMISED)' $(BIN)/python -m pytest tests/project/test_packaging.py $(ARGS)
+
+# torchvision is built for one release of torch, and so has an environment of its own.
+LIBRARIES := build/libraries
+$(LIBRARIES)/.installed: requirements/libraries.txt
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/python -m pip install --quiet --no-compile -r $<
+	touch $@
+
+test-libraries: strict-plugin $(LIBRARIES)/.installed
+	$(LIBRARIES)/bin/python -m pip install --quiet --no-build-isolation --no-deps -e . \
+	  -C build-dir=$(LIBRARIES)/cmake
+	$(LIBRARIES)/bin/python -m pytest -n $(JOBS) tests/libraries tests/layouts $(ARGS)
+	PYTHONPATH=tests $(LIBRARIES)/bin/python -m zoo --jobs $(JOBS) --detectors
 
 # An environment in folder $(1) sees the packages of .venv, and holds a build with the option $(2).
 define install_instrumented
@@ -126,6 +139,7 @@ bench: build .venv/.dev
 	$(BIN)/python -m benchmarks.host_cost
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.tables
 	$(BIN)/python -m benchmarks price $(ARGS)
 
 # Against JAX alone, in one dtype and for one chip.

@@ -56,7 +56,7 @@ def train(device: str, steps: int, rows: int = 100_000) -> Iterator[Tensor]:
         clicks, *inputs = (x.to(device) for x in batch_of(rows))
         optimizer.zero_grad()
         loss = nn.functional.binary_cross_entropy_with_logits(model(*inputs), clicks)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         yield loss.detach()
 

@@ -49,7 +49,7 @@ def train(device: str, steps: int, layout: str = "coo") -> Iterator[Tensor]:
     for _ in range(steps):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(adjacency, features), labels)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         yield loss.detach()
 

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from support import DEVICE, assert_like_cpu, assert_matches, count, program_text
+from support import DEVICE, assert_like_cpu, assert_matches, count, program_text, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 COO, CSR, CSC = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
@@ -173,12 +173,32 @@ def test_results_that_are_sparse():
             [parts(x) for x in coo],
             a.to_dense(),
             c + d,
+            c + d.to_dense(),
             (c * d).to_dense(),
             (c @ d).to_dense(),
             torch.hspmm(a, b.to_dense()).to_dense(),
         )
 
     assert_like_cpu(program)
+
+
+def test_autocast():
+    x, w = thin(4, 5).mul(4).round().to_sparse(), torch.randn(5, 3).round()
+    with torch.autocast("tpu"):
+        results = [
+            torch.sparse.mm(y.to(DEVICE), w.to(DEVICE).bfloat16()) for y in (x, x.to_sparse_csr())
+        ]
+    assert_matches(results, [(x @ w).bfloat16()] * 2)
+
+
+def test_a_second_device():
+    source = """
+        x = torch.eye(3).to_sparse().to("tpu:1")
+        results = x + x, x.to_sparse_csr(), x.t().coalesce(), x @ x.to_dense(), x.to("tpu:0")
+        print([y.device.index for y in results], [y.to_dense().sum().item() for y in results])
+    """
+    printed = run_script(source, TORCH_TPU_PLATFORM="cpu", TORCH_TPU_CPU_DEVICES=2).stdout
+    assert printed == "[1, 1, 1, 1, 0] [6.0, 3.0, 3.0, 3.0, 3.0]\n"
 
 
 def test_a_factor_for_each_row_is_not_broadcast():

@@ -24,6 +24,13 @@ def test_pretrained_models_match_the_cpu_on_the_tpus_code_path():
     assert ours == expected
 
 
+@pytest.mark.parametrize("name", ["dlrm", "gcn"])
+@pytest.mark.full
+def test_sparse_models_learn(name):
+    first, *_, last = map(float, re.findall(r"loss (.*)", output_of(name)))
+    assert last < first
+
+
 @pytest.mark.full
 def test_classify():
     assert "china.jpg: palace" in output_of("classify")

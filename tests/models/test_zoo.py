@@ -2,12 +2,19 @@
 
 import pytest
 import torch
-from zoo.check import Architecture, largest_error
+from zoo.check import Architecture, Training, largest_error
 
 
 @pytest.mark.parametrize("name", ["mixtral", "swin", "wav2vec2", "DiTTransformer2DModel"])
 def test_forward_and_backward(name):
     assert Architecture(name).run().failures == {}
+
+
+@pytest.mark.parametrize("name", ["dlrm", "gcn-csr", "graph-batches", "jagged-transformer"])
+def test_training(name):
+    outcome = Training(name).run(steps=12)
+    assert outcome.failures == {}
+    assert outcome.launches <= 12 + 8
 
 
 def test_ill_conditioned_gradients_are_near_the_exact_ones():

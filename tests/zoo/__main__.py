@@ -1,4 +1,4 @@
-"""Runs the zoo on the strict plugin. A whole run writes the table in docs/models.md."""
+"""Runs the zoo on the strict plugin. A whole run writes the tables in docs/models.md."""
 
 import argparse
 import os
@@ -18,6 +18,7 @@ def parse():
     parser = argparse.ArgumentParser("python -m zoo", description=__doc__)
     parser.add_argument("names", nargs="*", help="such as llama; default: all")
     parser.add_argument("--target", help="rehearse for this chip instead, which needs libtpu")
+    parser.add_argument("--detectors", action="store_true", help="only these; needs torchvision")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     return parser.parse_args()
 
@@ -29,12 +30,39 @@ def row(name, domain, outcome):
     return [f"`{name}`", domain, result, *cells, outcome.get("launches", 0)]
 
 
+def training_row(name, outcome):
+    error = outcome.get("errors", {}).get("losses")
+    result = "; ".join(outcome["failures"].values()) or "passes"
+    counts = (outcome.get(each, 0) for each in ("programs", "launches"))
+    return [f"`{name}`", result, "" if error is None else f"{error:.0e}", *counts]
+
+
+def train(names, workers, environment, part):
+    """A whole run of one `part` writes its table. It says whether any failed."""
+    from zoo.check import Training
+    from zoo.trainings import DETECTORS
+
+    rows, failed = [], False
+    jobs = [(Training(name), {}) for name in names]
+    for (name,), outcome in run_in_parallel(jobs, workers, environment):
+        rows.append(training_row(name, outcome))
+        failed |= bool(outcome["failures"].keys() - ({"programs"} if name in DETECTORS else set()))
+        print(*rows[-1], f"({outcome['seconds']:.0f} s)", flush=True)
+    if part:
+        header = ["Model", "Result", "Losses", "Programs", "Launches"]
+        rewrite(PAGE, "zoo", [f"With {versions('torch')}.", table(header, rows)], part)
+    return failed
+
+
+def versions(*packages):
+    return ", ".join(f"{name} {version(name).partition('+')[0]}" for name in packages)
+
+
 def paragraphs(rows):
     passed = Counter(domain for _, domain, result, *_ in rows if result == "passes")
-    packages = ("torch", "transformers", "diffusers")
-    versions = ", ".join(f"{name} {version(name).partition('+')[0]}" for name in packages)
     return [
-        f"With {versions}. {passed.total()} of {len(rows)} pass: "
+        f"With {versions('torch', 'transformers', 'diffusers')}. "
+        f"{passed.total()} of {len(rows)} pass: "
         f"{', '.join(f'{count} {domain}' for domain, count in passed.items())}.",
         table(["Architecture", "Domain", "Result", "Outputs", "Gradients", "Launches"], rows),
     ]
@@ -46,10 +74,13 @@ def main():
     # The workers import this module too, and must not load torch before they are set up.
     from zoo.architectures import ARCHITECTURES
     from zoo.check import ILL_CONDITIONED, Architecture
+    from zoo.trainings import DETECTORS, TRAININGS
 
-    if unknown := sorted(set(args.names) - ARCHITECTURES.keys()):
+    loops = DETECTORS if args.detectors else TRAININGS
+    architectures = {} if args.detectors else ARCHITECTURES
+    if unknown := sorted(set(args.names) - architectures.keys() - loops.keys()):
         sys.exit(f"The zoo has no {', '.join(unknown)}")
-    jobs = [(Architecture(name), {}) for name in args.names or ARCHITECTURES]
+    jobs = [(Architecture(name), {}) for name in args.names or architectures if name not in loops]
     environment = ENVIRONMENT | ({"TORCH_TPU_TARGET": args.target} if args.target else ON_STRICT)
     rows, failed = [], False
     for (name,), outcome in run_in_parallel(jobs, args.jobs, environment):
@@ -58,8 +89,11 @@ def main():
         reported_only = {"backward"} if name in ILL_CONDITIONED else set()
         failed |= bool(outcome["failures"].keys() - reported_only)
         print(*rows[-1], f"({outcome['seconds']:.0f} s)", *outcome["failures"].values(), flush=True)
-    if not args.names and not args.target:
+    is_whole = not args.names and not args.target
+    if is_whole and rows:
         print(f"Wrote {rewrite(PAGE, 'zoo', paragraphs(rows))}")
+    part = ("detectors" if args.detectors else "trainings") * is_whole
+    failed |= train([x for x in args.names or loops if x in loops], args.jobs, environment, part)
     sys.exit(failed)
 
 

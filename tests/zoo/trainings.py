@@ -105,7 +105,7 @@ def detector(kind):
                 "box_positive_fraction": 0.5,
             }
         model = getattr(detection, kind)(backbone, 2, min_size=64, max_size=64, **options)
-        return _fit(model.to(device), torch.optim.SGD(model.parameters(), 1e-3), loss_of, steps)
+        return _fit(model.to(device), torch.optim.SGD(model.parameters(), 1e-4), loss_of, steps)
 
     return train
 

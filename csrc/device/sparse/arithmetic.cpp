@@ -47,11 +47,13 @@ Tensor joined(const Tensor& a, const Tensor& b, const at::Scalar& alpha) {
   const Tensor sum = make_coo(at::cat({a._indices(), b._indices()}, 1),
                               at::cat({a._values().to(type), scaled._values()}), a.sizes(), false);
   // A running sum, such as SGD's momentum, must not outgrow its dense form for ever.
-  const bool overflows = sum._values().numel() > 4 * sum.numel();
+  const bool overflows = sum._values().numel() / 4 > sum.numel();
   return (a.is_coalesced() && b.is_coalesced()) || overflows ? sum.coalesce() : sum;
 }
 
 Tensor& add_out(const Tensor& self, const Tensor& other, const at::Scalar& alpha, Tensor& out) {
+  if (is_dense(other) && !self.is_sparse())
+    return add_out(is_one(alpha) ? other : other.mul(alpha), self, 1, out);
   TORCH_CHECK(!is_dense(other),
               "add(sparse, dense) is not supported. Use add(dense, sparse) instead.");
   TORCH_CHECK(self.sizes() == other.sizes(),

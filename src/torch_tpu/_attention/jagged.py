@@ -55,7 +55,7 @@ def attend(
     else:
         options = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
         output = _padded(jagged, tokens, is_causal, **options)
-    result: Tensor = nested_view_from_values_offsets_lengths(  # type: ignore[no-untyped-call]
+    result: Tensor = nested_view_from_values_offsets_lengths(
         output,
         query.offsets(),
         query.lengths(),

@@ -119,9 +119,9 @@ def _embedding_bag(table: Any, *rest: Any) -> Any:
     ids, offsets, by_frequency, mode, sparse, factors, has_last, padding = map(whole, rest)
     mesh, from_local = table.device_mesh, dist.tensor.DTensor.from_local
     shares = [dist.tensor.Partial() if each.is_shard() else each for each in table.placements]
-    everywhere = [dist.tensor.Replicate()] * mesh.ndim
+    everywhere: list[Any] = [dist.tensor.Replicate()] * mesh.ndim
     padding = -1 if padding is None else padding % table.size(0)
-    rows = _OwnRows.apply(table, ids, (padding, by_frequency, sparse))  # type: ignore[no-untyped-call]
+    rows = _OwnRows.apply(table, ids, (padding, by_frequency, sparse))
     if mode == _MAX_MODE:
         rows, shares = from_local(rows, mesh, shares).full_tensor(), everywhere
     if factors is not None:

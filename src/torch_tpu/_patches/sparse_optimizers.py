@@ -53,8 +53,8 @@ def _is_ours(grad: Tensor) -> bool:
     return type(whole(grad)) is Tensor and whole(grad).sparse_dim() > 0
 
 
-def _divided(lists: tuple[list[Any], ...]) -> tuple[list[tuple[Any, ...]], list[list[Any]]]:
-    """A tuple for each parameter that is updated here, and the lists of the others."""
+def _divided(lists: tuple[list[Any], ...]) -> tuple[list[list[Any]], list[list[Any]]]:
+    """A list for each parameter that is updated here, and the lists of the others."""
     ours = [_is_ours(grad) for grad in lists[1]]
     others = [[x for x, taken in zip(each, ours, strict=True) if not taken] for each in lists]
     return [row for *row, taken in zip(*lists, ours, strict=True) if taken], others

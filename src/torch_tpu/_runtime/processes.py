@@ -22,7 +22,7 @@ def _rebuild_storage(data: bytearray, index: int) -> torch.UntypedStorage:
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     if storage.device.type != "tpu":
-        return reductions.reduce_storage(storage)  # type: ignore[no-untyped-call]
+        return reductions.reduce_storage(storage)
     data = bytearray(storage.nbytes())
     if data:
         torch.frombuffer(data, dtype=torch.uint8).untyped_storage().copy_(storage)
@@ -33,7 +33,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """PyTorch's reducer drops the bits that mark a lazy conjugate or negation."""
     if tensor.device.type == "tpu" and not tensor.requires_grad:
         tensor = tensor.resolve_conj().resolve_neg()
-    return reductions.reduce_tensor(tensor)  # type: ignore[no-untyped-call]
+    return reductions.reduce_tensor(tensor)
 
 
 def register() -> None:

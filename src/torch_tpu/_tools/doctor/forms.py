@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from torch_tpu import _C, tpu
-from torch_tpu._tools.doctor import decoding
+from torch_tpu._tools.doctor import decoding, iterations
 from torch_tpu._tools.doctor.models import Work, like_cpu
 
 
@@ -177,6 +177,9 @@ FORMS = {
     "paged attention": _compared(decoding.pages, 1e-3),
     "thresholds": _compared(decoding.top_k, 0),
     "int4 weights": _compared(decoding.int4, 1e-3),
+    "sparse entries": _compared(iterations.sparse_entries, 1e-4),
+    "eigenvalues": _compared(iterations.eigenvalues, 1e-4),
+    "suppression": _compared(iterations.suppression, 0),
     "quick code": _compared(_quick_code, 1e-3),
     "offload": _compared(_offload, 0),
     "the profiler": _profile,

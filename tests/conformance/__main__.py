@@ -18,22 +18,27 @@ ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {"TORCH_TPU_FALLBACK": "warn", "TORCH_TPU_CACHE_DIR": "", "TPU_SKIP_MDS_QUERY": "1"}
 #: "plugin" runs on TORCH_TPU_PLATFORM, "constants" the same with inputs that XLA can fold, and
 #: "strict" on the strict plugin. "bounded" runs op_db's float32 samples padded, and "traced"
-#: through torch.jit.trace. "v5e" has libtpu compile the programs, and runs only if asked for.
+#: through torch.jit.trace. The two of "layouts" run sparse and jagged tensors.
+#: "v5e" has libtpu compile the programs, and runs only if asked for.
 STAGES = {
     "plugin": {"TORCH_TPU_TARGET": ""},
     "constants": {"TORCH_TPU_TARGET": ""},
     "strict": {"TORCH_TPU_TARGET": "", **ON_STRICT},
     "bounded": {"TORCH_TPU_TARGET": ""},
     "traced": {"TORCH_TPU_TARGET": ""},
+    "layouts": {"TORCH_TPU_TARGET": ""},
+    "strict-layouts": {"TORCH_TPU_TARGET": "", **ON_STRICT},
     "v5e": {"TORCH_TPU_TARGET": "v5e"},
 }
 USUAL_STAGES = [stage for stage in STAGES if stage != "v5e"]
 #: These compile as users' programs do. The others skip XLA's optimisation of machine code.
-OPTIMISED_STAGES = ["plugin", "constants", "bounded"]
+OPTIMISED_STAGES = ["plugin", "constants", "bounded", "layouts"]
 
 
 def cases_of(stage, cases):
-    return [case for case in cases if stage not in ("bounded", "traced") or case.has_every_stage()]
+    if stage in ("bounded", "traced"):
+        return [case for case in cases if case.has_every_stage()]
+    return [case for case in cases if stage == "v5e" or case.is_strided() != ("layouts" in stage)]
 
 
 def options_for(stage, case, limit):

@@ -19,6 +19,7 @@ DATABASES = {
     "csr": layouts.Sparse(torch.sparse_csr),
     "jagged": layouts.Jagged(),
 }
+LAYOUTS = ("coo", "csr", "jagged")
 DTYPES = "float32 bfloat16 float16 float64 int64 int32 uint8 bool complex64".split()  # noqa: SIM905
 
 
@@ -33,6 +34,9 @@ class Case(NamedTuple):
     def has_every_stage(self):
         kind = self.database, self.dtype
         return kind == ("op", "float32") and not expected_failures(self) & {"*", "forward"}
+
+    def is_strided(self):
+        return self.database not in LAYOUTS
 
     def _group_size(self):
         # XLA's CPU compiler takes over 15 minutes for all of histogramdd's samples as one program.
@@ -53,7 +57,9 @@ class Case(NamedTuple):
             outcome = run_trials(operators.traced_trials(self.name, dtype, limit))
         else:
             trials = DATABASES[self.database].trials(self.name, dtype, limit, variants)
-            together = self._group_size() if (stage, most_seconds) == ("plugin", None) else GROUP
+            together = (
+                self._group_size() if stage in ("plugin", "layouts") and not most_seconds else GROUP
+            )
             outcome = run_trials(trials, most_seconds, stage == "constants", together)
         outcome.samples = limit.most if limit.left_some_out else None
         return outcome

@@ -24,6 +24,13 @@ FAILURES = [
     Failure("chalf", "*", "*", "XLA has no complex type of 16-bit parts.", databases="*"),
     Failure("complex view_as_complex", "float16", "*", "XLA has no complex type of 16-bit parts."),
     Failure(
+        "addmm",
+        "complex64",
+        "forward",
+        "With a COO matrix, the CPU ignores a lazy conjugate of the dense factor. We do not.",
+        databases="coo",
+    ),
+    Failure(
         "narrow_copy",
         "float32",
         "errors",
@@ -128,7 +135,7 @@ def expected_failures(case, stage="plugin", quick=True):
         for failure in FAILURES
         if case.name in failure.names.split() and _lists(failure.dtypes, case.dtype)
         if _lists(failure.databases, case.database)
-        if _lists(failure.target, "tpu" if stage in ("strict", "v5e") else "cpu")
+        if _lists(failure.target, "tpu" if stage in ("strict", "strict-layouts", "v5e") else "cpu")
         if quick or not failure.only_quick
         if stage != "constants" or not failure.unless_folded
         for aspect in failure.aspects.split(", ")

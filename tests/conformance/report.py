@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from pages import rewrite, table
 
-from conformance.cases import DATABASES, DTYPES
+from conformance.cases import DATABASES, DTYPES, LAYOUTS
 from conformance.expected import FAILURES, surprises
 
 TITLES = {"op": "op_db", "module": "module_db", "optim": "optim_db"}
@@ -86,6 +86,15 @@ def _totals(outcomes):
     ]
 
 
+def _layouts(outcomes):
+    rows = [
+        [database, *_row([each for case, each in outcomes.items() if case.database == database])]
+        for database in LAYOUTS
+    ]
+    header = "Layout Cases Samples Device Fallback Fail Differentiable Backward"
+    return [_extent(outcomes), table(header.split(), rows)]
+
+
 def _padded(outcomes):
     never = sorted(case.name for case, each in outcomes.items() if not _trials([each], "forward"))
     return [
@@ -128,6 +137,8 @@ PARTS = {
     "strict": _totals,
     "bounded": _padded,
     "traced": _traced,
+    "layouts": _layouts,
+    "strict-layouts": _layouts,
 }
 
 

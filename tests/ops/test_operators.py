@@ -432,7 +432,7 @@ def test_programs_do_not_grow_with_sizes(name):
 
 
 REFUSED = {
-    "strided nested": lambda x: torch.nested.nested_tensor([x, x]),
+    "strided nested": lambda x: torch.nested.nested_tensor([x, x]).relu(),
     "quantized": lambda x: torch.quantize_per_tensor(x, 1.0, 0, torch.qint8),
     "quantized tensors": lambda x: x.new_empty(2, dtype=torch.qint8),
 }

@@ -76,7 +76,7 @@ Values embedding_bag(Op& op, Value weights, Value ids, Value offsets, bool /*sca
   } else if (mode == kBagMax) {
     winners = full(builder, {ids.dtype(), pooled.dims()}, 0);
   }
-  pooled = select(along(sizes > 0, pooled, 0), pooled, 0);
+  if (mode == kBagMax) pooled = select(along(sizes > 0, pooled, 0), pooled, 0);
   return {convert(pooled, weights.dtype()), convert(bag, ids.dtype()), convert(sizes, ids.dtype()),
           convert(winners, ids.dtype())};
 }

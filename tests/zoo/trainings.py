@@ -1,5 +1,6 @@
 """Models on sparse, jagged and changing inputs. Each loop yields its losses."""
 
+import functools
 import runpy
 
 import torch
@@ -73,17 +74,20 @@ def jagged_transformer(device, steps):
     return _fit(model.to(device), torch.optim.SGD(model.parameters(), 0.1), loss_of, steps)
 
 
-def detector(kind):
-    """A small backbone, on two pictures with one to five boxes each."""
+def detector(kind, fewest=1):
+    """A small backbone, on two pictures with `fewest` boxes each, or up to four more."""
 
     def train(device, steps):
         from torchvision.models import detection
         from torchvision.ops import MultiScaleRoIAlign
 
+        # On the CPU, a detector's sampling draws from the default generator.
+        draw = functools.partial(torch.rand, generator=torch.Generator().manual_seed(0))
+
         def picture():
-            corners = 40 * torch.rand(int(torch.randint(1, 6, ())), 2)
-            boxes = torch.cat([corners, corners + 8 + 16 * torch.rand_like(corners)], 1)
-            image = torch.rand(3, 64, 64) / 4
+            corners = 40 * draw(fewest + int(5 * draw(())), 2)
+            boxes = torch.cat([corners, corners + 8 + 16 * draw(corners.shape)], 1)
+            image = draw(3, 64, 64) / 4
             for left, top, right, bottom in boxes.int():
                 image[0, top:bottom, left:right] = 1
             labels = torch.ones(len(boxes), dtype=torch.long)
@@ -105,7 +109,8 @@ def detector(kind):
                 "box_positive_fraction": 0.5,
             }
         model = getattr(detection, kind)(backbone, 2, min_size=64, max_size=64, **options)
-        return _fit(model.to(device), torch.optim.SGD(model.parameters(), 1e-4), loss_of, steps)
+        # At twice this rate, FCOS with and without oneDNN is 2e-4 apart on the CPU itself.
+        return _fit(model.to(device), torch.optim.SGD(model.parameters(), 5e-5), loss_of, steps)
 
     return train
 
@@ -119,3 +124,4 @@ TRAININGS = {
 }
 #: These need torchvision.
 DETECTORS = {kind.lower(): detector(kind) for kind in ("FCOS", "RetinaNet", "FasterRCNN")}
+DETECTORS["fcos-from-two-boxes"] = detector("FCOS", fewest=2)

@@ -8,7 +8,10 @@ SOURCE = """
     transformers.set_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     tokenizer.pad_token = tokenizer.eos_token
-    config = transformers.LlamaConfig(len(tokenizer), 16, 32, 1, 2)
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer), hidden_size=16, intermediate_size=32, num_hidden_layers=1,
+        num_attention_heads=2,
+    )
     transformers.LlamaForCausalLM(config).save_pretrained("{folder}/model")
     prompts = ["The sky is", "Two and two make", "A cat sat on the", "Hello"]
     columns = {{

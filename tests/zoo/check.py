@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from support import DEVICE, count
 
+from torch_tpu import _C
 from zoo.architectures import build
 from zoo.trainings import DETECTORS, TRAININGS
 
@@ -67,6 +68,10 @@ class Training(NamedTuple):
         try:
             train = (TRAININGS | DETECTORS)[self.name]
             expected = torch.stack(list(train("cpu", steps)))
+            # As in a user's new process, and not as a worker has been set up or used.
+            _C.forget_programs()
+            _C.forget_sizes()
+            _C.set_parting(_C.Choice.as_needed)
             before = torch.tpu.stats()
             actual = torch.stack([loss.cpu() for loss in list(train(DEVICE, steps))])
             outcome.launches = count("launches") - before["launches"]

@@ -87,9 +87,9 @@ def adam_without_reads(original: Function) -> Function:
         for weight, grad, means, squares, step in ours:
             if (rows := _rows(weight, grad, given["maximize"])) is None:
                 continue
-            # What is read after a write needs no copy of the table, in whatever order XLA runs it.
             rows.add(means, (rows.grad - rows.read(means)) * (1 - beta1))
             rows.add(squares, (rows.grad.square() - rows.read(squares)) * (1 - beta2))
+            # Read again, so that XLA has no later use of the old tables, and copies none.
             mean, square = rows.read(means), rows.read(squares)
             rate = given["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
             rows.add(weight, -rate * (mean / (square.sqrt() + given["eps"])))

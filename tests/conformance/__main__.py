@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {"TORCH_TPU_FALLBACK": "warn", "TORCH_TPU_CACHE_DIR": "", "TPU_SKIP_MDS_QUERY": "1"}
 #: "plugin" runs on TORCH_TPU_PLATFORM, "constants" the same with inputs that XLA can fold, and
 #: "strict" on the strict plugin. "bounded" runs op_db's float32 samples padded, and "traced"
-#: through torch.jit.trace. The two of "layouts" run sparse and jagged tensors.
+#: through torch.jit.trace. "layouts" runs sparse and jagged tensors, as "strict" also does.
 #: "v5e" has libtpu compile the programs, and runs only if asked for.
 STAGES = {
     "plugin": {"TORCH_TPU_TARGET": ""},
@@ -27,7 +27,6 @@ STAGES = {
     "bounded": {"TORCH_TPU_TARGET": ""},
     "traced": {"TORCH_TPU_TARGET": ""},
     "layouts": {"TORCH_TPU_TARGET": ""},
-    "strict-layouts": {"TORCH_TPU_TARGET": "", **ON_STRICT},
     "v5e": {"TORCH_TPU_TARGET": "v5e"},
 }
 USUAL_STAGES = [stage for stage in STAGES if stage != "v5e"]
@@ -38,7 +37,9 @@ OPTIMISED_STAGES = ["plugin", "constants", "bounded", "layouts"]
 def cases_of(stage, cases):
     if stage in ("bounded", "traced"):
         return [case for case in cases if case.has_every_stage()]
-    return [case for case in cases if stage == "v5e" or case.is_strided() != ("layouts" in stage)]
+    if stage in ("strict", "v5e"):
+        return cases
+    return [case for case in cases if case.is_strided() != (stage == "layouts")]
 
 
 def options_for(stage, case, limit):

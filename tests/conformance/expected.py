@@ -135,7 +135,7 @@ def expected_failures(case, stage="plugin", quick=True):
         for failure in FAILURES
         if case.name in failure.names.split() and _lists(failure.dtypes, case.dtype)
         if _lists(failure.databases, case.database)
-        if _lists(failure.target, "tpu" if stage in ("strict", "strict-layouts", "v5e") else "cpu")
+        if _lists(failure.target, "tpu" if stage in ("strict", "v5e") else "cpu")
         if quick or not failure.only_quick
         if stage != "constants" or not failure.unless_folded
         for aspect in failure.aspects.split(", ")

@@ -138,7 +138,6 @@ PARTS = {
     "bounded": _padded,
     "traced": _traced,
     "layouts": _layouts,
-    "strict-layouts": _layouts,
 }
 
 

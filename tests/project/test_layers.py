@@ -1,10 +1,15 @@
 """Includes and imports point one way, as docs/architecture.md lays out."""
 
 import ast
+import functools
 import graphlib
 import re
+from pathlib import Path
 
 import pytest
+import torch
+import torchgen
+import yaml
 from support import ROOT, script_result
 
 #: From the bottom up. Each may use those before it.
@@ -93,3 +98,25 @@ def test_the_import_loads_no_tool():
     ours = {f"torch_tpu.{name}" for name in ("_compile", "_estimate", "_interop", "_tools")}
     assert "torch_tpu._runtime" in loaded
     assert not loaded & {*ours, "jax", "jaxlib", "ml_dtypes", "safetensors", "torch._dynamo"}
+
+
+def test_no_borrowed_sparse_kernel_is_written_for_the_cpu_alone():
+    """Such a kernel would follow a data pointer."""
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    sources = "".join(path.read_text() for path in (ROOT / "csrc/device/sparse").iterdir())
+    borrowed = []
+    for entry in yaml.load(table.read_text(), yaml.CSafeLoader):
+        name, listed = entry["func"].partition("(")[0], entry.get("dispatch", {})
+        kernels = {key: listed[keys] for keys in listed for key in re.split(", *", keys)}
+        for kind in ("Sparse", "SparseCsr"):
+            has_ours = functools.partial(
+                torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{name}"
+            )
+            if (
+                f"{kind}CPU" in kernels
+                and has_ours(f"{kind}PrivateUse1")
+                and f'impl("{name}"' not in sources
+            ):
+                borrowed.append((name, kernels[f"{kind}CPU"] == kernels.get(f"{kind}CUDA")))
+    assert len(borrowed) > 200
+    assert [name for name, is_shared in borrowed if not is_shared] == []

@@ -93,7 +93,7 @@ Tensor addmm(const Tensor& self, const Tensor& a, const Tensor& b, const at::Sca
 
 Tensor& addmm_out(const Tensor& self, const Tensor& a, const Tensor& b, const at::Scalar& beta,
                   const at::Scalar& alpha, Tensor& out) {
-  return assign(out, addmm(self, a, b, beta, alpha));
+  return assign(out, sparse::addmm(self, a, b, beta, alpha));
 }
 
 Tensor& addmm_(Tensor& self, const Tensor& a, const Tensor& b, const at::Scalar& beta,
@@ -114,7 +114,9 @@ Tensor bmm(const Tensor& a, const Tensor& b) {
   return Matrix(a).times(b.flatten(0, 1)).view({a.size(0), a.size(1), b.size(2)});
 }
 
-Tensor& bmm_out(const Tensor& a, const Tensor& b, Tensor& out) { return assign(out, bmm(a, b)); }
+Tensor& bmm_out(const Tensor& a, const Tensor& b, Tensor& out) {
+  return assign(out, sparse::bmm(a, b));
+}
 
 // The product as the rows in which `a` has entries.
 Tensor hspmm(const Tensor& a, const Tensor& b) {

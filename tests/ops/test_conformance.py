@@ -1,4 +1,4 @@
-"""A seeded part of `make conformance` that touches every entry, and tests of its own checks."""
+"""A seeded part of `make conformance` that touches every dense entry, and tests of its own checks."""
 
 import json
 import os
@@ -27,11 +27,16 @@ def test_every_lowering_names_an_op_that_a_backend_may_serve():
 
 
 def subset():
-    """Each entry's first dtype with the variants, and for every third entry one more without."""
+    """Each entry's first dtype with the variants, and for every third entry one more without.
+
+    Of the sparse and jagged entries, most of which repeat a dense op, it takes one in six.
+    """
     by_entry = defaultdict(list)
     for case in CASES:
         by_entry[case.database, case.name].append(case)
     for i, (first, *others) in enumerate(by_entry.values()):
+        if not first.is_strided() and i % 6:
+            continue
         yield pytest.param(first, 1, id=str(first))
         for case in random.Random(first.name).sample(others, min(len(others), i % 3 == 0)):
             yield pytest.param(case, 0, id=str(case))

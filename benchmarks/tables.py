@@ -145,7 +145,7 @@ def measure(kind: str, widths: Sequence[int]) -> str:
 
 def main() -> None:
     os.environ.update(environment.VARIABLES)
-    print("| Layers | 10 million rows | Over 100,000 | JAX's own | Over JAX | Peak, in tables |")
+    print("| Step, layers | 10M rows | Over 100,000 | JAX's own | Over JAX | Peak, in tables |")
     print("|---|--:|--:|--:|--:|--:|")
     for kind, widths in itertools.product(("SGD", "Adagrad"), NETWORKS):
         print(measure(kind, widths), flush=True)

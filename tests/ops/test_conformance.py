@@ -1,4 +1,4 @@
-"""A seeded part of `make conformance` that touches every dense entry, and tests of its own checks."""
+"""A seeded part of `make conformance` with every dense entry, and tests of its own checks."""
 
 import json
 import os

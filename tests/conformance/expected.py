@@ -100,6 +100,13 @@ FAILURES = [
         target="tpu",
     ),
     Failure(
+        "frexp",
+        "float64",
+        "extremes",
+        "For a TPU, the exponent is sought only within float32's range, which is its float64's.",
+        target="tpu",
+    ),
+    Failure(
         "erfinv igamma igammac special.ndtri _foreach_lgamma nn.functional.ctc_loss "
         "nn.functional.multi_head_attention_forward nn_ConvTranspose3d nn_LazyConvTranspose3d "
         "linalg.svd linalg.cond linalg.matrix_norm norm.nuc svd_lowrank pca_lowrank linalg.eig "

@@ -1,12 +1,22 @@
 #include "trace/node.h"
 
 #include <algorithm>
+#include <memory_resource>
 
 #include "runtime/runtime.h"
 #include "trace/trace.h"
 
 namespace torch_tpu::trace {
 namespace {
+
+std::pmr::memory_resource& pool() {
+#ifdef __SANITIZE_ADDRESS__
+  return *std::pmr::new_delete_resource();  // a pool would hide a use after free
+#else
+  static auto& instance = *new std::pmr::unsynchronized_pool_resource;  // tensors outlive statics
+  return instance;
+#endif
+}
 
 // Under the global lock a counter needs no atomic addition.
 void add(std::atomic<int64_t>& counter, int64_t amount) {
@@ -50,6 +60,9 @@ void release(Node* first) {
 }
 
 }  // namespace
+
+void* Pooled::operator new(size_t bytes) { return pool().allocate(bytes); }
+void Pooled::operator delete(void* memory, size_t bytes) { pool().deallocate(memory, bytes); }
 
 uint64_t new_walk() {
   static uint64_t walks = 0;

@@ -21,8 +21,15 @@ struct Recipe;
 class Storage;
 class Trace;
 
+/// Most nodes and arrays die at the next launch. On the common heap they would leave holes between
+/// the tensors that outlive it, which slows every later allocation.
+struct Pooled {
+  static void* operator new(size_t bytes);
+  static void operator delete(void* memory, size_t bytes);
+};
+
 /// An immutable value: pending while it has a producer, and then a buffer or an error.
-struct Array {
+struct Array : Pooled {
   std::shared_ptr<const hlo::Type> type;
   Node* producer = nullptr;
   pjrt::Buffer buffer;
@@ -136,7 +143,7 @@ struct Origin {
   bool in_backward() const { return backward_task >= 0; }
 };
 
-struct Node {
+struct Node : Pooled {
   std::shared_ptr<const ops::Operation> operation;
   SmallVector<Array*, 3> operands;  // each holds a reference
   SmallVector<Array*, 1> results;   // null once dropped or computed

@@ -1,6 +1,7 @@
 #include "trace/segment_ends.h"
 
 #include <algorithm>
+#include <memory_resource>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -104,10 +105,11 @@ struct Repeats {
 
 Repeats count_repeats(const Trace& trace, size_t from) {
   Repeats counts{.last_first = from};
-  std::unordered_map<uint64_t, const Trace::Use*> seen;
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_map<uint64_t, const Trace::Use*> seen(trace.history.uses.size(), &arena);
   for (const Trace::Use& use : trace.history.uses) {
     if (use.position < from) continue;
-    const auto [entry, is_new] = seen.emplace(use.key, &use);
+    const auto [entry, is_new] = seen.try_emplace(use.key, &use);
     if (is_new) {
       ++counts.firsts;
       counts.last_first = use.position;

@@ -117,6 +117,7 @@ Tensors CapturedGraph::record(const std::shared_ptr<const ops::Operation>& opera
 
   Tensors outputs;
   outputs.reserve(outputs_.size());
+  std::vector<const at::Tensor*> last_on(storages.size());
   for (const Output& output : outputs_) {
     if (output.is_base) {
       outputs.push_back(inputs[output.base]);
@@ -127,6 +128,14 @@ Tensors CapturedGraph::record(const std::shared_ptr<const ops::Operation>& opera
         input != nullptr
             ? tensor_on(input->storage(), output.layout, input->storage_offset() + output.offset)
             : tensor_on(storages[output.base - inputs.size()], output.layout, output.offset));
+    // Autograd notices a write to a saved tensor by the version that its aliases share.
+    const at::Tensor* alias =
+        input != nullptr ? input
+                         : std::exchange(last_on[output.base - inputs.size()], &outputs.back());
+    if (alias != nullptr && !alias->is_inference() && !outputs.back().is_inference()) {
+      outputs.back().unsafeGetTensorImpl()->set_version_counter(
+          alias->unsafeGetTensorImpl()->version_counter());
+    }
     if (output.conjugate) outputs.back()._set_conj(true);
     if (output.negative) outputs.back()._set_neg(true);
   }

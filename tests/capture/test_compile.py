@@ -335,3 +335,16 @@ def test_an_op_with_no_lowering_is_named_with_its_line(op, name, purpose, fallba
     with pytest.raises(RuntimeError, match=rf'(?s){name}.* {purpose}.*{__file__}", line {line}'):
         compiled(Model())(x) if purpose == "compiled" else torch_tpu.export(Model(), (x,))
     assert_like_eager(lambda x: x + 1, x)
+
+
+@pytest.mark.parametrize("written", ["weight", "output"])
+def test_a_write_to_what_the_backward_pass_needs_is_refused(written):
+    weight = randn(4, 4).requires_grad_()
+    function = compiled(lambda x: F.linear(x, weight).tanh())
+    for _ in range(2):
+        output = function(randn(3, 4).requires_grad_())
+        with torch.no_grad():
+            (weight if written == "weight" else output).add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            output.sum().backward()
+        function(randn(3, 4).requires_grad_()).sum().backward()

@@ -1,6 +1,5 @@
 """The `torch.compile` backend named "tpu"."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule
 
-from torch_tpu._compile import partition
+from torch_tpu._compile import partition, training
 
 
 def _fake_attention_gradients(
@@ -36,15 +35,17 @@ def uses_device(module: GraphModule) -> bool:
     )
 
 
-def _compile(module: GraphModule, _examples: list[Any], taped: bool = False) -> Any:
-    return make_boxed_func(partition.partitioned(module, taped).forward)
+def _boxed(compile_graph: Callable[[GraphModule], Callable[..., Any]]) -> Callable[..., Any]:
+    return lambda module, _examples: make_boxed_func(compile_graph(module))
 
 
 def backend(module: GraphModule, examples: list[Any], **_options: Any) -> Callable[..., Any]:
     """Nothing is decomposed, so that compiled and eager code have one set of lowerings."""
-    return aot_autograd(
-        fw_compiler=functools.partial(_compile, taped=True),
-        bw_compiler=_compile,
-        inference_compiler=_compile,
+    pair = training.Pair(examples)
+    wrapped = aot_autograd(
+        fw_compiler=_boxed(pair.compile_forward),
+        bw_compiler=_boxed(pair.compile_backward),
+        inference_compiler=_boxed(lambda graph: partition.partitioned(graph, taped=False).forward),
         keep_inference_input_mutations=True,
     )(module, examples)
+    return pair.around(wrapped)

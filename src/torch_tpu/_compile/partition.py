@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from torch_tpu._attention import flex
-from torch_tpu._compile import control_flow, random_state
+from torch_tpu._compile import control_flow, host_numbers, random_state
 from torch_tpu._compile.calls import CheckedCall, Partition
 
 # An op of another namespace may do anything, and so is called every time.
@@ -133,4 +133,5 @@ def partitioned(module: GraphModule, taped: bool) -> GraphModule:
                 copies[node].target = flex.Compiled(node.target, taped)
             elif isinstance(node.target, torch._ops.OperatorBase) and not _is_on_host(node):
                 copies[node].target = CheckedCall(node)
+    host_numbers.vectorize(graph)
     return GraphModule(module, graph)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -182,6 +183,9 @@ def _as_hook(action: Callable[[Optimizer, int], None]) -> Callable[..., None]:
         if (device := _device_of(optimizer)) is not None:
             (uncompiled if torch.compiler.is_compiling() else action)(optimizer, device)
 
+    # After that break Dynamo would compile the hook by itself, and run its guards at every step.
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(hook.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return hook
 
 

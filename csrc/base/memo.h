@@ -33,6 +33,11 @@ class Memo {
     return found != nullptr ? *found : insert(key, {});
   }
 
+  void erase(const Digest& key) {
+    young_.erase(key);
+    old_.erase(key);
+  }
+
   void clear() { *this = Memo(2 * generation_size_); }
   size_t size() const { return young_.size() + old_.size(); }
 

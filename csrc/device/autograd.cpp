@@ -102,6 +102,7 @@ std::optional<Precision> scoped_precision() {
 
 void set_spmd_object(const void* object) { spmd_object = object; }
 bool in_spmd_region() { return object_in_context(kSpmdKey) == spmd_object; }
+bool ranks_are_likely_alike() { return object_in_context(kLikelyAlikeKey) == spmd_object; }
 
 Precision global_precision() {
   // These follow set_float32_matmul_precision too, whose own getter raises once they have been set.

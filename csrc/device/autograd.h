@@ -37,5 +37,8 @@ hlo::Precision global_precision();
 inline constexpr const char* kSpmdKey = "torch_tpu.spmd_safe";
 void set_spmd_object(const void* object);
 bool in_spmd_region();
+/// The same object under this key promises nothing: ranks that differ after all are only slower.
+inline constexpr const char* kLikelyAlikeKey = "torch_tpu.likely_alike";
+bool ranks_are_likely_alike();
 
 }  // namespace torch_tpu::device

@@ -74,6 +74,7 @@ execution::Fusing Transport::fusing_of(const ops::Collective& collective) const 
   using Kind = ops::Collective::Kind;
   if (unfused > 0) return Never;
   if (device::in_spmd_region()) return Promised;
+  if (device::ranks_are_likely_alike()) return Likely;
   const bool copies = collective.kind == Kind::AllGather || collective.kind == Kind::Broadcast;
   return copies ? AlsoBeforeSteps : InSteps;
 }

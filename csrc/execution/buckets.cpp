@@ -38,8 +38,8 @@ void add_table_sizes(const graph::Graph& graph, Digest& structure) {
   }
 }
 
-size_t exact_sizes(bool sizes_are_changing) {
-  if (routes_tokens()) return 1;
+size_t exact_sizes(const graph::Graph& graph, bool sizes_are_changing) {
+  if (routes_tokens() || !graph.mesh.replicas.empty()) return 1;
   if (has_process_group()) return policy::kExactSizesInAJob;
   return sizes_are_changing ? 1 : policy::kExactSizes;
 }
@@ -151,7 +151,8 @@ Buckets::Shared Buckets::rewrite(const graph::Graph& graph, const graph::Lowered
   const hlo::Values results = rewriter.run(parameters);
   refused = rewriter.refused();
   if (!refused.empty()) return {};
-  return {std::make_shared<Code>(translation, results, donated, purpose), translation.packing()};
+  return {std::make_shared<Code>(translation, results, donated, graph.mesh, purpose),
+          translation.packing()};
 }
 
 void Buckets::foresee(Family& family, const bounds::Family::Place& place, const graph::Graph& graph,
@@ -193,7 +194,7 @@ Buckets::Verdict Buckets::place(const graph::Graph& graph, graph::Lowered& lower
   std::unique_lock lock(family->mutex);
   const auto place = family->sizes.place(
       outline, {.arguments = costly_paddings(graph),
-                .exact_sizes = exact_sizes(launches == 1 || request.sizes_are_changing),
+                .exact_sizes = exact_sizes(graph, launches == 1 || request.sizes_are_changing),
                 .runs_seldom = std::ranges::none_of(graph.nodes, trains) &&
                                launches < policy::kFrequentLaunches});
   if (!place) return {};

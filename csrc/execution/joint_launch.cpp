@@ -15,6 +15,10 @@ using ops::Proposal;
 
 bool is_collective(const Node* node) { return node->operation->peers != nullptr; }
 
+bool infers(const Segment& segment, size_t steps) {
+  return steps == 0 && segment.training_end == 0;
+}
+
 // Each meeting passes on what the ones before have found, so on a mesh every rank hears of all.
 // The others that a rank leaves waiting hear when it comes to them with a lone collective.
 Proposal meet_all(const ops::ProcessGroups& groups, Proposal proposal,
@@ -128,15 +132,19 @@ JointLaunch::Outcome JointLaunch::attempt(Lock& lock, const Segment& segment, si
   return std::move(*outcome);
 }
 
-// Outside training, sizes often change, and the work between collectives can be padded.
+// Outside training, sizes often change. A collective cannot be padded, but the work between can.
 std::optional<JointLaunch::Outcome> JointLaunch::before_meeting(const Segment& segment,
                                                                 size_t steps) const {
   std::vector<Node*> alone;
   std::ranges::copy_if(segment.nodes, std::back_inserter(alone), &Node::alone);
   if (!alone.empty()) return Outcome{.splits = around_collectives(alone)};
   if (trace_.promised) return std::nullopt;
-  if (Executor::current()->programs.unfusable.find(segment.key()) != nullptr ||
-      (steps == 0 && std::ranges::none_of(segment.nodes, &Node::trains))) {
+  ProgramCache& programs = Executor::current()->programs;
+  const auto comes_again = [&] {
+    return std::exchange(programs.inferred[segment.joint_family()], true);
+  };
+  if (programs.unfusable.find(segment.key()) != nullptr ||
+      (infers(segment, steps) && !(trace_.likely_alike && comes_again()))) {
     return Outcome{.splits = around_collectives(segment.nodes)};
   }
   Outcome outcome = leftovers(segment);
@@ -168,8 +176,11 @@ JointLaunch::Outcome JointLaunch::propose(Lock& lock, const Segment& segment, si
     return Outcome{.splits = unfused};
   };
   if (std::optional<Terms> terms = std::exchange(terms_, std::nullopt)) {
+    terms->may_pad = trace_.likely_alike && infers(segment, steps);
     try {
-      prepare_jointly(lock, segment, Runtime::get().device(trace_.device()), std::move(*terms));
+      if (!prepare_jointly(lock, segment, Runtime::get().device(trace_.device()),
+                           std::move(*terms)))
+        return give_up();
     } catch (const Error& error) {
       if (trace_.promised) throw;
       std::cerr << "torch_tpu: each collective of this step is a program of its own, which is "
@@ -211,7 +222,8 @@ JointLaunch::Outcome JointLaunch::propose(Lock& lock, const Segment& segment, si
   }
 
   if (met.core == Proposal::kDiffers) {
-    trace_.steps.differed |= std::ranges::none_of(segment.groups, &ops::Peers::rank);
+    trace_.steps.differed |=
+        !trace_.likely_alike && std::ranges::none_of(segment.groups, &ops::Peers::rank);
     return {.splits = unfused};
   }
   if (met.ops == Proposal::kDiffers) return {.splits = {after_core}};

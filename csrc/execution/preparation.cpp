@@ -51,12 +51,8 @@ Buckets::Verdict translate(const Job& job, const graph::Graph& graph,
     verdict = job.buckets->place(job.graph, lowered, program, job.request);
   if (!job.may_split) verdict.splits.clear();
   if (program.code || !verdict.splits.empty()) return verdict;
-  program.code =
-      std::make_shared<Code>(lowered.translation, lowered.results, lowered.donations, purpose);
-  if (!graph.mesh.replicas.empty()) {
-    program.code->source.replicas = graph.mesh.replicas;
-    program.code->digest = Digest().add(program.code->source.text).add(graph.mesh.replicas);
-  }
+  program.code = std::make_shared<Code>(lowered.translation, lowered.results, lowered.donations,
+                                        graph.mesh, purpose);
   return verdict;
 }
 
@@ -178,19 +174,25 @@ Prepared prepare(Lock& lock, const Segment& segment, const Device& device, bool 
   return prepared;
 }
 
-// Such a program is never padded, since each rank would choose its own bucket.
-void prepare_jointly(Lock& lock, const Segment& segment, const Device& device, Terms terms) {
-  Job job{.executor = Executor::current(),
+// Each rank chooses its own bucket. They choose alike, since a family has only programs that all of
+// them have made, and they compare their code before a launch.
+bool prepare_jointly(Lock& lock, const Segment& segment, const Device& device, Terms terms) {
+  const std::shared_ptr<Executor> executor = Executor::current();
+  const Digest key = segment.key(), family = segment.joint_family();
+  Job job{.executor = executor,
           .program = std::make_shared<Program>(segment, terms.outputs),
-          .graph = to_graph(segment, std::move(terms.outputs))};
+          .graph = to_graph(segment, std::move(terms.outputs)),
+          .known_scalars = std::move(terms.known_scalars),
+          .buckets = terms.may_pad && !shapes_are_fixed() ? executor->buckets() : nullptr,
+          .request = {.purpose = executor->purpose(), .family = &family},
+          .may_split = true};
   job.graph.mesh = std::move(terms.mesh);
-  job.known_scalars = std::move(terms.known_scalars);
-  const Digest key = segment.key();
   {
     const Unlocked unlocked(lock);
-    build(job, device);
+    if (!build(job, device).has_program) return false;
   }
-  job.executor->programs.insert(key, job.program);
+  executor->programs.insert(key, job.program);
+  return true;
 }
 
 }  // namespace torch_tpu::execution

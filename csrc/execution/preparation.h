@@ -14,6 +14,7 @@ struct Prepared {
 
 /// These give the lock up once they have the graph, and the segment is then no longer valid.
 Prepared prepare(Lock& lock, const Segment& segment, const Device& device, bool may_split);
-void prepare_jointly(Lock& lock, const Segment& segment, const Device& device, Terms terms);
+/// It says whether there is a program. There may be none if it could not be padded.
+bool prepare_jointly(Lock& lock, const Segment& segment, const Device& device, Terms terms);
 
 }  // namespace torch_tpu::execution

@@ -63,7 +63,7 @@ PJRT_Buffer* ScalarBuffer::on(int device, std::vector<uint32_t> words) {
 }
 
 Code::Code(ops::Translation& translation, hlo::Values results,
-           const std::vector<std::string>& donations, Purpose purpose) {
+           const std::vector<std::string>& donations, const ops::Mesh& mesh, Purpose purpose) {
   hlo::Builder& builder = translation.builder();
   const ops::Target& target = translation.target();
   results = with_blocked_logits(
@@ -71,6 +71,8 @@ Code::Code(ops::Translation& translation, hlo::Values results,
       target.has_matrix_unit ? policy::kLogitRowsOnMatrixUnits : policy::kLogitRows);
   Runtime::get().kernels().link(builder, results, target, purpose);
   source = {builder.text(results), builder.function({}).arguments.size()};
+  source.replicas = mesh.replicas;
+  if (!mesh.replicas.empty()) digest = Digest().add(source.text).add(mesh.replicas);
   for (int64_t i = 0; i < std::ssize(donations); ++i) {
     if (!donations[i].empty()) donated.push_back(i);
   }

@@ -49,7 +49,7 @@ struct Code {
   Code() = default;
   /// It finishes what needs the final sizes: blocks of logits, and kernels.
   Code(ops::Translation& translation, hlo::Values results,
-       const std::vector<std::string>& donations, Purpose purpose);
+       const std::vector<std::string>& donations, const ops::Mesh& mesh, Purpose purpose);
 
   Source source;                 // its text only until its final code is loaded
   Digest digest;                 // of that, if it has collectives

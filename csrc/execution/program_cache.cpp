@@ -85,8 +85,12 @@ void ProgramCache::insert(const Digest& digest, const std::shared_ptr<Program>& 
     if (std::ranges::find(made, program->assumed) == made.end()) made.push_back(program->assumed);
   }
   // All ranks must pick the same, whichever outputs each needs.
-  if (!program->code->source.replicas.empty()) exact_[digest] = {};
-  if (program->fit) siblings_[program->shapeless_hash].insert(program);
+  if (!program->code->source.replicas.empty()) {
+    exact_.erase(digest);
+    padded_.erase(digest);
+  } else if (program->fit) {
+    siblings_[program->shapeless_hash].insert(program);
+  }
   (program->fit ? padded_ : exact_)[digest].insert(program);
 }
 
@@ -124,8 +128,10 @@ bool ProgramCache::deserves_exact_code(const Segment& segment) {
 }
 
 std::vector<graph::Slot> ProgramCache::joint_outputs(const Segment& segment) {
-  const Variants* variants = exact_.find(segment.key());
-  return variants == nullptr ? std::vector<graph::Slot>{} : variants->latest().outputs;
+  for (Memo<Variants>* memo : {&exact_, &padded_}) {
+    if (const Variants* variants = memo->find(segment.key())) return variants->latest().outputs;
+  }
+  return {};
 }
 
 void ProgramCache::forget_sizes() {

@@ -52,6 +52,8 @@ class ProgramCache {
   std::vector<graph::Slot> joint_outputs(const Segment& segment);
   /// The keys of the segments for which the ranks could not make one program.
   Memo<bool> unfusable{policy::kFollowedPrograms};
+  /// The joint families that have been launched outside training.
+  Memo<bool> inferred{policy::kFollowedPrograms};
 
  private:
   struct InParts {

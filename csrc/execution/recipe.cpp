@@ -133,7 +133,8 @@ Evaluator::Compiled Evaluator::compiled(const Recipe& recipe) {
   if (!code.program) {
     const Runtime& runtime = Runtime::get();
     graph::Lowered lowered(graph_of(recipe), runtime.target());
-    const Code text(lowered.translation, lowered.results, lowered.donations, Purpose::Run);
+    const Code text(lowered.translation, lowered.results, lowered.donations, ops::Mesh{},
+                    Purpose::Run);
     code = {runtime.compiler().compile(text.source), lowered.translation.packing(),
             lowered.results.size()};
   }

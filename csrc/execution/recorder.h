@@ -25,6 +25,7 @@ enum class Fusing : uint8_t {
   Never,
   InSteps,          // inside training steps that repeat
   AlsoBeforeSteps,  // and where it brings their weights
+  Likely,           // the ranks probably have the same ops
   Promised,         // all ranks have the same ops
 };
 

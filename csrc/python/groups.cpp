@@ -23,6 +23,7 @@ void bind_groups(py::module_& m) {
       .def("notice", &Patience::notice)
       .def("timeout_message", &Patience::timeout_message);
   m.attr("SPMD_KEY") = device::kSpmdKey;
+  m.attr("LIKELY_ALIKE_KEY") = device::kLikelyAlikeKey;
   m.def("set_spmd_object", [](py::handle object) { device::set_spmd_object(object.ptr()); });
   m.def("device_id", [](int index) {
     runtime::Runtime& runtime = runtime::Runtime::get();

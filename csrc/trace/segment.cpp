@@ -63,6 +63,15 @@ Digest Segment::key() const {
   return key;
 }
 
+Digest Segment::joint_family() const {
+  Digest family = shapeless_hashes().back();
+  for (const Node* node : nodes) {
+    if (const auto& peers = node->operation->peers)
+      family.add(node->operation->digest).add(peers->key);
+  }
+  return family;
+}
+
 std::vector<graph::Write> Segment::writes() const {
   std::vector<graph::Write> found;
   std::unordered_map<uint64_t, uint32_t> slots;  // by version

@@ -50,6 +50,8 @@ struct Segment {
   bool is_lone_collective() const { return is_joint() && nodes.size() == 1; }
   /// What its programs are kept under: its digest, which names no device, and its groups.
   Digest key() const;
+  /// What segments share that have the same collectives, and differ only in other sizes.
+  Digest joint_family() const;
 
   /// The same as `digests`, less all that may follow from sizes.
   const std::vector<Digest>& shapeless_hashes() const;

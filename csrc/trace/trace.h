@@ -99,6 +99,8 @@ class Trace : public std::enable_shared_from_this<Trace> {
   StepHistory steps;
   /// Whether its collectives are from `spmd_safe`, where all ranks have the same ops.
   bool promised = false;
+  /// Whether they are from a loop that all ranks probably run alike, although it trains nothing.
+  bool likely_alike = false;
   /// Whether a thread will launch its collectives if it pauses.
   bool watched = false;
   /// Those that have not been launched.

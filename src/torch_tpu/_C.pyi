@@ -14,6 +14,7 @@ RECOMPILES_OF_ANYTHING: int
 RECOMPILES_OF_SAME_OPS: int
 PRECISION_KEY: str
 SPMD_KEY: str
+LIKELY_ALIKE_KEY: str
 
 class BoundsError(IndexError, RuntimeError): ...
 

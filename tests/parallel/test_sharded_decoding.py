@@ -33,8 +33,29 @@ def test_one_launch_a_token(tmp_path):
         _, short, long = map(generate, (2, 20, 40))
         for name, more in [("launches", 20), ("compiles", 0), ("unfused_collectives", 0)]:
             assert long[name] - short[name] == more, (name, short, long)
-        made = model.generate(torch.tensor([{prompt}]).to(model.device), max_new_tokens=2)
-        assert made[0, 5:].tolist() == {wanted[:2]}
+
+        def generate(tokens, **options):
+            torch.tpu.reset_stats()
+            given = torch.tensor([{prompt}]).to(model.device)
+            made = model.generate(given, max_new_tokens=tokens, **options)
+            assert made[0, 5:].tolist() == {wanted}[:tokens]
+            return torch.tpu.stats()
+
+        first, long, short = map(generate, (40, 40, 20))
+        assert first["compiles"] < 40 and first["padded_launches"] > 30, first
+        for name, more in [("launches", 20), ("unfused_collectives", 0)]:
+            assert long[name] - short[name] == more, (name, short, long)
+
+        class Reader(transformers.generation.BaseStreamer):
+            put = end = lambda *_: None
+
+        # Ranks may differ after a token's last collective, and before it.
+        streamed = generate(20, streamer=Reader() if dist.get_rank() == 0 else None)
+        assert streamed["unfused_collectives"] == 0, streamed
+        if dist.get_rank() == 1:
+            layer = model.model.layers[1]
+            layer.register_forward_hook(lambda _m, _x, y: (y.sum().item(), None)[1])
+        generate(6)
         dist.destroy_process_group()
     """
     finish_script(torchrun(4, script(tmp_path, source), **HOSTS["vm"].environment(tmp_path)))

@@ -38,8 +38,10 @@ def _takes_numbers(node: Node) -> bool:
 
 
 def _copies_a_number(node: Node) -> bool:
-    return node.target is aten.copy_.default and not node.users and all(
-        _dtype_of_number(each) is not None for each in node.args
+    return (
+        node.target is aten.copy_.default
+        and not node.users
+        and all(_dtype_of_number(each) is not None for each in node.args)
     )
 
 

@@ -239,6 +239,11 @@ DEFERRED_STOP = Patch(
         f"{_GENERATION}.utils:DeferredStopCheck.__init__": generation.read_a_step_behind,
     },
 )
+SHARDED_GENERATION = Patch(
+    "One launch for each token of a tensor parallel generate",
+    "Nothing tells a backend that all ranks run the same loop.",
+    {f"{_GENERATION}.utils:GenerationMixin.generate": generation.fuse_collectives},
+)
 _BATCHING = f"{_GENERATION}.continuous_batching"
 _MANAGER = f"{_BATCHING}.continuous_api:ContinuousBatchingManager"
 _WARPER = f"{_BATCHING}.cb_logits_processors:ContinuousBatching{{}}LogitsWarper.__call__"
@@ -362,6 +367,7 @@ def install() -> None:
     _apply_with("transformers.integrations.sdpa_attention", "repeat_kv", TRANSFORMERS_GROUPS)
     _apply_with(f"{_GENERATION}.logits_process", "TopPLogitsWarper", TOP_P)
     _apply_with(f"{_GENERATION}.utils", "GenerationMixin", DEFERRED_STOP)
+    _apply_with(f"{_GENERATION}.utils", "GenerationMixin", SHARDED_GENERATION)
     _apply_with(f"{_BATCHING}.continuous_api", "ContinuousMixin", CONTINUOUS_BATCHING)
     _once_imported("transformers.modeling_utils", "AttentionInterface", batching.register_attention)
     _apply_with(_INT4, "Int4TilePackedTo4dTensor", TORCHAO_INT4)

@@ -1,4 +1,4 @@
-"""`generate` with no sort of the vocabulary, and no wait for each token."""
+"""`generate` with no sort of the vocabulary, and one launch and no wait for each token."""
 
 import collections
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tpu import tpu
+from torch_tpu import _C, tpu
 from torch_tpu._patches.registry import Function
+from torch_tpu.tpu._modes import fusing_collectives
 from torch_tpu.tpu._sampling import outside_top_k, outside_top_p
 
 
@@ -52,6 +53,17 @@ def defer_on_the_device(original: Function) -> Function:
         return original(torch.device("mps") if device.type == "tpu" else device, *args, **kwargs)
 
     return is_supported
+
+
+def fuse_collectives(original: Function) -> Function:
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (getattr(self, "_tp_size", None) or 1) == 1 or self.device.type != "tpu":
+            return original(self, *args, **kwargs)
+        # No promise, since one rank alone may stream or print.
+        with fusing_collectives(_C.LIKELY_ALIKE_KEY):
+            return original(self, *args, **kwargs)
+
+    return generate
 
 
 class _Slot:

@@ -72,3 +72,16 @@ def in_context(key: str, value: object) -> Iterator[None]:
         yield
     finally:
         _C.set_in_context(key, previous)
+
+
+_IN_FORCE = object()
+_C.set_spmd_object(_IN_FORCE)
+
+
+@contextlib.contextmanager
+def fusing_collectives(key: str) -> Iterator[None]:
+    """What is pending may differ between ranks, and so is no part of the block's programs."""
+    _C.launch_pending(_C.current_device())
+    with in_context(key, _IN_FORCE):
+        yield
+    _C.launch_pending(_C.current_device())

@@ -12,12 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torch_tpu import _C
 from torch_tpu._runtime import process_group, torus
-from torch_tpu.tpu._modes import in_context
+from torch_tpu.tpu._modes import fusing_collectives
 
 __all__ = ["init_device_mesh", "init_stand_in", "spmd_safe"]
-
-_IN_FORCE = object()
-_C.set_spmd_object(_IN_FORCE)
 
 
 @contextlib.contextmanager
@@ -26,10 +23,8 @@ def spmd_safe() -> Iterator[None]:
 
     Collectives in the block, and in its backward passes, then join the program around them.
     """
-    _C.launch_pending(_C.current_device())
-    with in_context(_C.SPMD_KEY, _IN_FORCE):
+    with fusing_collectives(_C.SPMD_KEY):
         yield
-    _C.launch_pending(_C.current_device())
 
 
 def init_device_mesh(

@@ -29,9 +29,21 @@ def test_int4_products(dtype, group, tiles):
     theirs = torch.ops.aten._convert_weight_to_int4pack_for_cpu(levels, tiles)
     wanted = torch.ops.aten._weight_int4pack_mm_for_cpu(x, theirs, group, affine)
     actual = torch._weight_int4pack_mm(x.to(DEVICE), weight, group, affine.to(DEVICE))
-    # As on CUDA, each weight is rounded to the dtype. The CPU keeps it in float32.
+    # As on CUDA, each weight may be rounded to the dtype. The CPU keeps it in float32.
     assert_matches(actual, wanted, atol=4 * torch.finfo(dtype).eps * wanted.abs().max(), rtol=0)
     assert_matches(weight[2:4, 1:], packed(levels[16:32, 16 * tiles :], tiles))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "columns", "group"), [(1, 256, 32), (4, 2816, 32), (16, 2560, 128), (17, 256, 128)]
+)
+def test_int4_products_of_whole_numbers_are_exact(tokens, columns, group):
+    levels, x = torch.randint(16, (24, columns)), torch.randint(-9, 9, (tokens, columns))
+    affine = torch.randint(-4, 4, (columns // group, 24, 2))
+    scales, zeros = affine.repeat_interleave(group, 0).unbind(2)
+    given = x.float().to(DEVICE), packed(levels, 2), group, affine.float().to(DEVICE)
+    wanted = x @ ((levels.T - 8) * scales + zeros)
+    assert torch._weight_int4pack_mm(*given).cpu().equal(wanted.float())
 
 
 def test_the_stored_layout():

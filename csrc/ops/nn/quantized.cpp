@@ -24,6 +24,7 @@ LOWER("_weight_int8pack_mm", [](Precision precision, Value x, Value weight, Valu
 // weight. Taken as [row / 8, column], a word holds 8 rows, the first in its lowest bits. Users
 // store this layout, so it cannot change.
 constexpr int64_t kNibbles = 8, kTileColumns = 16;
+constexpr int64_t kMatrixSide = 256, kWeightsPerScaledSum = 8;
 
 Value nibble_shifts(Value like) {
   return along(iota(like.builder(), {like.dtype(), {kNibbles}}, 0) * 4, like, 1);
@@ -47,6 +48,25 @@ Value pack_int4(Value pairs, int64_t tiles) {
 }
 LOWER("_convert_weight_to_int4pack", pack_int4);
 
+// Each group's own sum, as [group, token, nibble, word]. A matrix unit takes as long for one row as
+// for its side, so several groups go at once, with a row for each that is zero outside it.
+Value sums_of_groups(Op& op, Precision precision, Value x, Value levels, int64_t group) {
+  const int64_t tokens = x.size(0), groups = x.size(1) / group;
+  int64_t joined = std::clamp<int64_t>(kMatrixSide / tokens, 1, groups);
+  while (groups % joined != 0) --joined;
+  const int64_t batch = groups / joined, depth = joined * group;
+  const Dims dims{batch, joined, tokens, joined, group};
+  const Value copies = broadcast_in_dim(
+      transpose(reshape(x, {tokens, batch, joined, group}), {1, 0, 2, 3}), dims, {0, 2, 3, 4});
+  const auto index = [&](int64_t axis) { return iota(x.builder(), {DType::I32, dims}, axis); };
+  const Value rows =
+      reshape(select(eq(index(1), index(3)), copies, 0), {batch, joined * tokens, depth});
+  const Value weight =
+      reshape(convert(levels, x.dtype()), {batch, depth, kNibbles, levels.size(2)});
+  return reshape(contract(op, precision, rows, weight, 1),
+                 {groups, tokens, kNibbles, levels.size(2)});
+}
+
 // A weight is (nibble - 8) * scale + zero, with a scale and a zero for each group of columns.
 Value int4_mm(Op& op, Precision precision, Value x, Value packed, int64_t group, Value affine) {
   require(real_float(x).rank() == 2 && packed.rank() == 4 && packed.dtype() == DType::I32 &&
@@ -68,14 +88,30 @@ Value int4_mm(Op& op, Precision precision, Value x, Value packed, int64_t group,
         reshape(slice_in_dim(affine, 2, i, i + 1), {columns / group, dims[2], kNibbles});
     return widen(transpose(numbers, {0, 2, 1}));
   };
+  const Value scale = part(0), offset = part(1) - 8 * scale;
+  const int64_t tokens = x.size(0);
+  const auto result = [&](Value y) {
+    return reshape(transpose(convert(y, x.dtype()), {0, 2, 1}), {tokens, rows});
+  };
+  // Unpacking limits a few tokens, and scaling their sums is then less work than scaling weights.
+  if (op.target().has_matrix_unit && x.numel() > 0 && tokens * kWeightsPerScaledSum <= group) {
+    const Value sums = sums_of_groups(op, precision, x, levels, group);
+    const Value inputs = reduce_sum(reshape(widen(x), {tokens, columns / group, group}), {2});
+    const auto spread = [&](Value numbers, const Dims& axes) {
+      return broadcast_in_dim(numbers, sums.dims(), axes);
+    };
+    return result(
+        reduce_sum(sums * spread(scale, {0, 2, 3}) +
+                       spread(transpose(inputs, {1, 0}), {0, 1}) * spread(offset, {0, 2, 3}),
+                   {0}));
+  }
   const auto for_each_weight = [&](Value numbers) {
     return reshape(
         broadcast_in_dim(numbers, {columns / group, group, kNibbles, dims[2]}, {0, 2, 3}), dims);
   };
-  const Value weight = convert(levels, widened(x.dtype())) * for_each_weight(part(0)) +
-                       for_each_weight(part(1) - 8 * part(0));
-  const Value y = contract(op, precision, x, convert(weight, x.dtype()), 0);
-  return reshape(transpose(convert(y, x.dtype()), {0, 2, 1}), {x.size(0), rows});
+  const Value weight =
+      convert(levels, widened(x.dtype())) * for_each_weight(scale) + for_each_weight(offset);
+  return result(contract(op, precision, x, convert(weight, x.dtype()), 0));
 }
 LOWER("_weight_int4pack_mm", int4_mm);
 

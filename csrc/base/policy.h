@@ -169,6 +169,11 @@ inline constexpr size_t kMostAssumptions = 6;
 inline constexpr int64_t kMostGathers = 16;
 /// From this many chunks of one tensor on, `cat` rearranges that tensor, and reads no chunk.
 inline constexpr size_t kFewestJoinedChunks = 4;
+/// The rows that the newest matrix units stream past a block of weights while they load the next.
+inline constexpr int64_t kMatrixSide = 256;
+/// An int4 product scales its groups' sums, and not its weights, if those are this many times
+/// fewer.
+inline constexpr int64_t kWeightsPerScaledSum = 8;
 /// A softmax over fewer words has its logits held whole.
 inline constexpr int64_t kFewestBlockedWords = 16384;
 /// The tokens in a block of logits. Each block reads and writes the weight's gradient in float32,

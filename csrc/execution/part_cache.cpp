@@ -14,15 +14,6 @@ using graph::Graph, graph::Run, graph::Slot;
 
 constexpr int64_t kAnySize = -1;
 
-hlo::Dims sizes_of(const ops::Operation& operation) {
-  hlo::Dims sizes;
-  for (const auto* types : {&operation.operands, &operation.results}) {
-    for (const hlo::Type& type : *types)
-      sizes.insert(sizes.end(), type.dims.begin(), type.dims.end());
-  }
-  return sizes;
-}
-
 bool changes(int64_t size, const hlo::Dims& steady_sizes) {
   return size > 1 && !std::ranges::binary_search(steady_sizes, size);
 }
@@ -96,7 +87,7 @@ std::vector<PartCache::Piece> PartCache::cut(const Graph& graph) {
 std::optional<Digest> PartCache::family_of(const Graph& single, const hlo::Dims& steady_sizes) {
   const ops::Operation& operation = *single.nodes[0].operation;
   Digest family = Digest().add(operation.shapeless_hash);
-  hlo::Dims sizes = sizes_of(operation);
+  hlo::Dims sizes = operation.sizes();
   const std::scoped_lock lock(mutex_);
   std::vector<hlo::Dims>& patterns = patterns_[family];
   const auto fits = [](int64_t wanted, int64_t size) {
@@ -129,7 +120,7 @@ std::shared_ptr<const Part> PartCache::add_single(Run& run, size_t node,
 void PartCache::learn(std::span<const Graph* const> samples, const hlo::Dims& steady_sizes,
                       const Compile& compile) {
   const auto is_steady = [&](const ops::Operation& operation) {
-    return std::ranges::none_of(sizes_of(operation),
+    return std::ranges::none_of(operation.sizes(),
                                 [&](int64_t size) { return changes(size, steady_sizes); });
   };
   std::vector<Graph> found = find_repeats(samples, policy::kFewestRepeats, is_steady);

@@ -26,10 +26,7 @@ struct Census {
                           .add(static_cast<uint64_t>(result.dtype))
                           .add(result.rank())
                           .high);
-      for (const auto* types : {&operation.operands, &operation.results}) {
-        for (const hlo::Type& type : *types)
-          sizes.insert(sizes.end(), type.dims.begin(), type.dims.end());
-      }
+      std::ranges::copy(operation.sizes(), std::back_inserter(sizes));
     }
     repeats = segment.nodes.size() / seen.size();
     make_set(kinds);

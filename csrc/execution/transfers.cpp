@@ -29,7 +29,8 @@ ArrayRef launched_value(Lock& lock, Storage& storage) {
 
 // Whether the value has been computed without the rest of its trace.
 bool compute_aside(Lock& lock, const ArrayRef& value) {
-  if (evaluate_bookkeeping(lock, value)) return true;
+  if (const auto end = end_of_unneeded_step(value)) flush(lock, *value->producer->trace, *end);
+  if (value->pending() && evaluate_bookkeeping(lock, value)) return true;
   if (!value->pending() || !is_aside(value)) return false;
   materialize_alone(lock, value);
   return true;

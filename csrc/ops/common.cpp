@@ -116,6 +116,18 @@ Value scan(Value x, int64_t dim, const Term& init, const Combiner& combine) {
   return reduce_window(x, init, window, combine);
 }
 
+Value segment_ids(Value starts, int64_t length) {
+  const int64_t last = starts.rank() - 1;
+  Type type = starts.type();
+  type.dims[last] = length;
+  Value marks = full(starts.builder(), type, 0);
+  if (marks.numel() > 0) {
+    marks = scatter(marks, as_coordinates(starts), full_like(starts, 1),
+                    elements_along(last, starts.rank()), plus);
+  }
+  return scan(marks, last, 0, plus) - 1;
+}
+
 Addressing slices_along(int64_t axis, int64_t rank, int64_t index_rank) {
   return {.indexed = {axis},
           .window = other_axes(rank - 1 + index_rank, range(axis, axis + index_rank))};

@@ -53,6 +53,9 @@ Values for_loop(const Term& trips, Values state,
                 const std::function<Values(Value, const Values&)>& step);
 /// The running combination along `dim`.
 Value scan(Value x, int64_t dim, const Term& init, const Combiner& combine);
+/// For each of `length` places along the last axis, which of the segments that begin at `starts`
+/// holds it.
+Value segment_ids(Value starts, int64_t length);
 
 /// Whole slices along `axis`, whose place the axes of the index take.
 Addressing slices_along(int64_t axis, int64_t rank, int64_t index_rank);

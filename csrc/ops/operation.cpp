@@ -23,6 +23,14 @@ void add(Digest& digest, const Argument& argument) {
 
 }  // namespace
 
+hlo::Dims Operation::sizes() const {
+  hlo::Dims all;
+  for (const auto* types : {&operands, &results}) {
+    for (const hlo::Type& type : *types) all.insert(all.end(), type.dims.begin(), type.dims.end());
+  }
+  return all;
+}
+
 void Operation::complete(const Target& target) {
   Translation scratch(target);
   hlo::Values tensors;

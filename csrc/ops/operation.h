@@ -75,6 +75,9 @@ struct Operation {
   /// The same, less all that may follow from sizes.
   uint64_t shapeless_hash = 0;
 
+  /// Those of its operands and results, one after another.
+  hlo::Dims sizes() const;
+
   /// What is done to an embedding table, which is the first operand.
   bool looks_up_rows() const {
     return name == "aten::embedding" || name == "aten::_embedding_bag" ||

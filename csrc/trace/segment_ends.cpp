@@ -256,6 +256,17 @@ Cuts end_before_captured(Trace& trace, const Call& call) {
   return {std::max(trace.end() - shared_lead(trace, before, trace.end()), before + 1)};
 }
 
+std::optional<size_t> end_of_unneeded_step(const ArrayRef& value) {
+  const Trace& trace = *value->producer->trace;
+  if (trace.optimizer_steps.empty() || trace.is_anothers() || trace.has_collectives())
+    return std::nullopt;
+  const Trace::OptimizerStep& step = trace.optimizer_steps.back();
+  const bool is_unneeded = step.has_ended && trace.history.backward_end <= step.end &&
+                           value->producer->position >= step.end &&
+                           ancestors({&value, 1}).front()->position >= step.end;
+  return is_unneeded ? std::optional(step.end) : std::nullopt;
+}
+
 bool is_aside(const ArrayRef& value) {
   const Trace& trace = *value->producer->trace;
   return trace.active() && trace.end() - trace.begin() <= policy::kFewestNodes &&

@@ -24,6 +24,10 @@ inline constexpr std::array<SegmentRule, 2> kSegmentRules{ends_of_loops, end_bef
 /// Takes note of a call that is about to be recorded, after the segments that it ends.
 void observe(Trace& trace, const Call& call);
 
+/// Where an optimizer's step has ended, if a pending value needs nothing up to there, as a check of
+/// the next batch does not. With it, the step's program would be another for each kind of batch.
+std::optional<size_t> end_of_unneeded_step(const ArrayRef& value);
+
 /// Whether a pending value should be computed alone, as the check of a mask at the start of a
 /// forward pass is, and not with the activations so far.
 bool is_aside(const ArrayRef& value);

@@ -123,3 +123,27 @@ def test_the_bits_of_a_nan_are_moved_as_they_are():
         moved = bits.to(DEVICE).view(torch.float32).flip(0).view(torch.int32).cpu()
     assert_matches(moved, bits.flip(0))
     assert count("launches") == 0
+
+
+@pytest.mark.parametrize("depth", [1, 40], ids=["on the device", "on the host"])
+def test_a_check_of_the_next_batch_is_no_part_of_the_step(depth):
+    def train(device):
+        torch.manual_seed(0)
+        weight = torch.randn(6).to(device).requires_grad_()
+        optimizer = torch.optim.SGD([weight], 0.01)
+        checks = [torch.isnan, torch.isinf, lambda x: x > 99, lambda x: x < -99]
+        for step in range(12):
+            if step == 4:
+                torch.tpu.reset_stats()
+            x = torch.randn(6).to(device)
+            assert not checks[max(step - 4, 0) % 4](x).any()
+            for _ in range(depth):
+                x = (x * weight).sin()
+            x.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weight.detach().cpu()
+
+    assert_like_cpu(train)
+    # On the device each check is a small program. The last is launched by the read of the weight.
+    assert (count("launches"), count("compiles")) == ((17, 3) if depth == 1 else (9, 0))

@@ -12,8 +12,6 @@
 namespace torch_tpu::device::sparse {
 namespace {
 
-bool is_one(const at::Scalar& x) { return !x.isComplex() && x.toDouble() == 1; }
-
 // It costs the entries, and never the whole of `dense`.
 void add_into(Tensor& dense, const Tensor& coo, const at::Scalar& alpha) {
   if (coo._nnz() == 0) return;
@@ -30,7 +28,7 @@ void add_into(Tensor& dense, const Tensor& coo, const at::Scalar& alpha) {
   } else if (coo.sparse_dim() == 1) {
     dense.index_add_(0, indices[0], values, alpha);
   } else {
-    dense.index_put_(coordinates(indices), is_one(alpha) ? values : values.mul(alpha), true);
+    dense.index_put_(coordinates(indices), alpha.equal(1) ? values : values.mul(alpha), true);
   }
 }
 
@@ -38,7 +36,7 @@ void add_into(Tensor& dense, const Tensor& coo, const at::Scalar& alpha) {
 Tensor joined(const Tensor& a, const Tensor& b, const at::Scalar& alpha) {
   const at::ScalarType type = at::result_type(a, b);
   const Tensor terms = b._values().to(type);
-  Tensor scaled = with_values(b, is_one(alpha) ? terms.clone() : terms.mul(alpha));
+  Tensor scaled = with_values(b, alpha.equal(1) ? terms.clone() : terms.mul(alpha));
   if (b._nnz() == 0) return with_values(a, a._values().to(type, false, /*copy=*/true));
   if (a._nnz() == 0) return scaled;
   TORCH_CHECK(a.sparse_dim() == b.sparse_dim(),
@@ -53,7 +51,7 @@ Tensor joined(const Tensor& a, const Tensor& b, const at::Scalar& alpha) {
 
 Tensor& add_out(const Tensor& self, const Tensor& other, const at::Scalar& alpha, Tensor& out) {
   if (is_dense(other) && !self.is_sparse())
-    return add_out(is_one(alpha) ? other : other.mul(alpha), self, 1, out);
+    return add_out(alpha.equal(1) ? other : other.mul(alpha), self, 1, out);
   TORCH_CHECK(!is_dense(other),
               "add(sparse, dense) is not supported. Use add(dense, sparse) instead.");
   TORCH_CHECK(self.sizes() == other.sizes(),

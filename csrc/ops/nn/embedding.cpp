@@ -49,11 +49,8 @@ Values embedding_bag(Op& op, Value weights, Value ids, Value offsets, bool /*sca
   Builder& builder = op.builder();
   op.check((offsets <= ids.numel()) & ((iota_like(offsets, 0) > 0) | eq(offsets, 0)),
            Error::Kind::Runtime, "offsets must start at 0, and not exceed the input's length");
-  const Value starts = convert(offsets, DType::I32);
-  Value marks = full(builder, {DType::I32, ids.dims()}, 0);
-  if (ids.numel() > 0)
-    marks = scatter(marks, as_coordinates(starts), full_like(starts, 1), {.indexed = {0}}, plus);
-  const Value bag = select(eq(ids, padding_row), bags, scan(marks, 0, 0, plus) - 1);
+  const Value bag =
+      select(eq(ids, padding_row), bags, segment_ids(convert(offsets, DType::I32), ids.numel()));
   const auto collect = [&](Value items, const Term& init, const Combiner& combine) {
     Type type = items.type();
     type.dims[0] = bags;

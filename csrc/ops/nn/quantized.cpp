@@ -1,4 +1,5 @@
 // Products of 8-bit and 4-bit types, and the rounding that quantization-aware training simulates.
+#include "base/policy.h"
 #include "ops/exact.h"
 #include "ops/linalg/matmul.h"
 
@@ -24,7 +25,6 @@ LOWER("_weight_int8pack_mm", [](Precision precision, Value x, Value weight, Valu
 // weight. Taken as [row / 8, column], a word holds 8 rows, the first in its lowest bits. Users
 // store this layout, so it cannot change.
 constexpr int64_t kNibbles = 8, kTileColumns = 16;
-constexpr int64_t kMatrixSide = 256, kWeightsPerScaledSum = 8;
 
 Value nibble_shifts(Value like) {
   return along(iota(like.builder(), {like.dtype(), {kNibbles}}, 0) * 4, like, 1);
@@ -52,7 +52,7 @@ LOWER("_convert_weight_to_int4pack", pack_int4);
 // for its side, so several groups go at once, with a row for each that is zero outside it.
 Value sums_of_groups(Op& op, Precision precision, Value x, Value levels, int64_t group) {
   const int64_t tokens = x.size(0), groups = x.size(1) / group;
-  int64_t joined = std::clamp<int64_t>(kMatrixSide / tokens, 1, groups);
+  int64_t joined = std::clamp<int64_t>(policy::kMatrixSide / tokens, 1, groups);
   while (groups % joined != 0) --joined;
   const int64_t batch = groups / joined, depth = joined * group;
   const Dims dims{batch, joined, tokens, joined, group};
@@ -94,7 +94,8 @@ Value int4_mm(Op& op, Precision precision, Value x, Value packed, int64_t group,
     return reshape(transpose(convert(y, x.dtype()), {0, 2, 1}), {tokens, rows});
   };
   // Unpacking limits a few tokens, and scaling their sums is then less work than scaling weights.
-  if (op.target().has_matrix_unit && x.numel() > 0 && tokens * kWeightsPerScaledSum <= group) {
+  if (op.target().has_matrix_unit && x.numel() > 0 &&
+      tokens * policy::kWeightsPerScaledSum <= group) {
     const Value sums = sums_of_groups(op, precision, x, levels, group);
     const Value inputs = reduce_sum(reshape(widen(x), {tokens, columns / group, group}), {2});
     const auto spread = [&](Value numbers, const Dims& axes) {

@@ -78,15 +78,9 @@ LOWER("_convert_indices_from_coo_to_csr", [](Value rows, int64_t size, bool narr
 LOWER("_convert_indices_from_csr_to_coo", [](Value starts, Value columns, bool narrow, bool flip) {
   const int64_t last = columns.rank() - 1;
   const DType dtype = index_type(std::max(columns.size(last), starts.size(last)));
-  Value marks = full(starts.builder(), {dtype, columns.dims()}, 0);
-  if (marks.numel() > 0) {
-    marks = scatter(marks, as_coordinates(convert(starts, dtype)),
-                    full(starts.builder(), {dtype, starts.dims()}, 1),
-                    elements_along(last, columns.rank()), plus);
-  }
   Values lines;
   for (int64_t axis = 0; axis < last; ++axis) lines.push_back(iota_like(columns, axis));
-  lines.push_back(scan(marks, last, 0, plus) - 1);
+  lines.push_back(segment_ids(convert(starts, dtype), columns.size(last)));
   lines.insert(flip ? lines.end() - 1 : lines.end(), columns);
   for (Value& line : lines)
     line = reshape(convert(line, narrow ? DType::I32 : DType::I64), {1, columns.numel()});

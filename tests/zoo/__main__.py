@@ -40,13 +40,15 @@ def training_row(name, outcome):
 def train(names, workers, environment, part):
     """A whole run of one `part` writes its table. It says whether any failed."""
     from zoo.check import Training
-    from zoo.trainings import DETECTORS
+    from zoo.trainings import MANY_PROGRAMS
 
     rows, failed = [], False
     jobs = [(Training(name), {}) for name in names]
     for (name,), outcome in run_in_parallel(jobs, workers, environment):
         rows.append(training_row(name, outcome))
-        failed |= bool(outcome["failures"].keys() - ({"programs"} if name in DETECTORS else set()))
+        failed |= bool(
+            outcome["failures"].keys() - ({"programs"} if name in MANY_PROGRAMS else set())
+        )
         print(*rows[-1], f"({outcome['seconds']:.0f} s)", flush=True)
     if part:
         header = ["Model", "Result", "Losses", "Programs", "Launches"]

@@ -74,8 +74,8 @@ def jagged_transformer(device, steps):
     return _fit(model.to(device), torch.optim.SGD(model.parameters(), 0.1), loss_of, steps)
 
 
-def detector(kind, fewest=1):
-    """A small backbone, on two pictures with `fewest` boxes each, or up to four more."""
+def detector(kind):
+    """A small backbone, on two pictures with one to five boxes each."""
 
     def train(device, steps):
         from torchvision.models import detection
@@ -85,7 +85,7 @@ def detector(kind, fewest=1):
         draw = functools.partial(torch.rand, generator=torch.Generator().manual_seed(0))
 
         def picture():
-            corners = 40 * draw(fewest + int(5 * draw(())), 2)
+            corners = 40 * draw(1 + int(5 * draw(())), 2)
             boxes = torch.cat([corners, corners + 8 + 16 * draw(corners.shape)], 1)
             image = draw(3, 64, 64) / 4
             for left, top, right, bottom in boxes.int():
@@ -124,4 +124,5 @@ TRAININGS = {
 }
 #: These need torchvision.
 DETECTORS = {kind.lower(): detector(kind) for kind in ("FCOS", "RetinaNet", "FasterRCNN")}
-DETECTORS["fcos-from-two-boxes"] = detector("FCOS", fewest=2)
+#: These are known to build more programs than a training may.
+MANY_PROGRAMS = {"retinanet", "fasterrcnn"}

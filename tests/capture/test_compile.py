@@ -337,6 +337,17 @@ def test_an_op_with_no_lowering_is_named_with_its_line(op, name, purpose, fallba
     assert_like_eager(lambda x: x + 1, x)
 
 
+def test_statistics_may_move_before_the_backward_pass():
+    def train(wrap, device):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).to(device)
+        call = wrap(model)
+        (call(torch.randn(8, 4).to(device)) * call(torch.randn(8, 4).to(device))).sum().backward()
+        return to_host([model[1].weight.grad, model.state_dict()])
+
+    assert_matches(train(compiled, DEVICE), train(lambda model: model, "cpu"))
+
+
 @pytest.mark.parametrize("written", ["weight", "output"])
 def test_a_write_to_what_the_backward_pass_needs_is_refused(written):
     weight = randn(4, 4).requires_grad_()

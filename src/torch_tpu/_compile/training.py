@@ -21,6 +21,10 @@ def _examples(module: GraphModule) -> list[Any]:
     return [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
 
 
+def _results(module: GraphModule) -> Any:
+    return module.graph.output_node().args[0]
+
+
 def _is_static(example: Any) -> bool:
     return (
         isinstance(example, Tensor)
@@ -45,9 +49,9 @@ class Pair:
     """AOTAutograd compiles the backward graph at the first pass, which its wrappers then serve."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
-        self.is_direct = False
+        self.is_direct = self._has_plain_forward = False
         self._inputs = len(inputs)
-        self._may_be_direct = (
+        self._is_plain_call = (
             all(type(x) in (Tensor, torch.nn.Parameter) for x in inputs)
             and torch.is_grad_enabled()
             and not torch._C._is_any_autocast_enabled()
@@ -55,36 +59,34 @@ class Pair:
         )
 
     def compile_forward(self, module: GraphModule) -> Callable[..., Any]:
-        metadata = torch._guards.TracingContext.get().fw_metadata
-        assert metadata is not None
-        examples = _examples(module)
-        self._may_be_direct &= (
-            _needs_no_wrappers(metadata)
-            and len(examples) == self._inputs
-            and all(map(_is_static, examples))
-        )
-        self._wanted = [each.requires_grad for each in metadata.input_info]
-        self.differentiable = [each.requires_grad for each in metadata.output_info]
-        self._saved = len(module.graph.output_node().args[0]) - len(self.differentiable)  # type: ignore[arg-type]
+        context, examples = torch._guards.TracingContext.try_get(), _examples(module)
+        if self._is_plain_call and context and (metadata := context.fw_metadata):
+            self._has_plain_forward = (
+                _needs_no_wrappers(metadata)
+                and len(examples) == self._inputs
+                and all(map(_is_static, examples))
+            )
+            self._wanted = [each.requires_grad for each in metadata.input_info]
+            self.differentiable = [each.requires_grad for each in metadata.output_info]
+            self._saved = len(_results(module)) - len(self.differentiable)
         self.forward = partition.partitioned(module, taped=True).forward
         return self.forward
 
     def compile_backward(self, module: GraphModule) -> Callable[..., Any]:
         examples = _examples(module)
-        gradients: Any = module.graph.output_node().args[0]
         backward = partition.partitioned(module, taped=False).forward
         self.backward = torch.compiler.disable(backward)
         self.is_direct = (
-            self._may_be_direct
+            self._has_plain_forward
             and len(examples) == self._saved + sum(self.differentiable)
             and all(map(_is_static, examples))
             and all(x.is_contiguous() for x in examples[self._saved :])
-            and [each is not None for each in gradients] == self._wanted
+            and [each is not None for each in _results(module)] == self._wanted
         )
         return backward
 
     def around(self, wrapped: Callable[..., Any]) -> Callable[..., Any]:
-        if not self._may_be_direct or not hasattr(self, "forward"):
+        if not self._has_plain_forward:
             return wrapped
 
         def call(*inputs: Tensor) -> Any:

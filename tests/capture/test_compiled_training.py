@@ -55,8 +55,11 @@ GRAPHS = {
     "an input without a gradient": (lambda x, w: plain(x, w.detach()), False),
     "a view of an input": (lambda x, w: (plain(x, w), x[1:]), False),
     "the same output twice": (lambda x, w: (y := plain(x, w), y[0]), False),
-    # Whether its gradient is traced as contiguous depends on the release of torch.
-    "a transposed output": (lambda x, w: plain(x, w).t() * 2, None),
+    # Without that setting, as in torch 2.11, its gradient is traced as contiguous.
+    "a transposed output": (
+        lambda x, w: plain(x, w).t() * 2,
+        not torch._functorch.config.guess_tangent_strides_as_outputs,
+    ),
     "a write": (written, False),
     "a change of mode": (stops_gradients, False),
 }
@@ -81,7 +84,7 @@ def test_later_steps_match_the_cpu(name):
 
     actual, was_direct = train(torch.compile(function, backend="tpu", fullgraph=True), DEVICE)
     assert_matches(actual, train(function, "cpu")[0])
-    assert direct in (None, was_direct)
+    assert was_direct == direct
 
 
 def test_a_second_derivative_is_refused():

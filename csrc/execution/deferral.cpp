@@ -49,7 +49,7 @@ void end_training_step(Lock& lock, Trace& trace) {
                      "all ranks the same ops and sizes, and read values after the optimizer's "
                      "step.\n");
   }
-  if (!trace.promised && (was_repeating || trace.steps.repeating()))
+  if (trace.fusing != Fusing::Promised && (was_repeating || trace.steps.repeating()))
     flush(lock, trace, trace.end());
 }
 

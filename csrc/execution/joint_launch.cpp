@@ -138,13 +138,13 @@ std::optional<JointLaunch::Outcome> JointLaunch::before_meeting(const Segment& s
   std::vector<Node*> alone;
   std::ranges::copy_if(segment.nodes, std::back_inserter(alone), &Node::alone);
   if (!alone.empty()) return Outcome{.splits = around_collectives(alone)};
-  if (trace_.promised) return std::nullopt;
+  if (trace_.fusing == Fusing::Promised) return std::nullopt;
   ProgramCache& programs = Executor::current()->programs;
   const auto comes_again = [&] {
     return std::exchange(programs.inferred[segment.joint_family()], true);
   };
   if (programs.unfusable.find(segment.key()) != nullptr ||
-      (infers(segment, steps) && !(trace_.likely_alike && comes_again()))) {
+      (infers(segment, steps) && !(trace_.fusing == Fusing::Likely && comes_again()))) {
     return Outcome{.splits = around_collectives(segment.nodes)};
   }
   Outcome outcome = leftovers(segment);
@@ -158,7 +158,7 @@ JointLaunch::Outcome JointLaunch::launch_lone(Lock& lock, const Segment& segment
   const std::shared_ptr<Program> program = executor.programs.find(segment);
   if (!program) {
     prepare_jointly(lock, segment, Runtime::get().device(trace_.device()),
-                    {.mesh = ops::Mesh::of(group), .outputs = {0}});
+                    {.mesh = ops::Mesh::of(group), .outputs = {0}}, /*may_pad=*/false);
     return {};
   }
   const auto rendezvous = [&](ops::MissingTiers& /*missing*/) {
@@ -176,13 +176,13 @@ JointLaunch::Outcome JointLaunch::propose(Lock& lock, const Segment& segment, si
     return Outcome{.splits = unfused};
   };
   if (std::optional<Terms> terms = std::exchange(terms_, std::nullopt)) {
-    terms->may_pad = trace_.likely_alike && infers(segment, steps);
+    const bool may_pad = trace_.fusing == Fusing::Likely && infers(segment, steps);
     try {
-      if (!prepare_jointly(lock, segment, Runtime::get().device(trace_.device()),
-                           std::move(*terms)))
+      if (!prepare_jointly(lock, segment, Runtime::get().device(trace_.device()), std::move(*terms),
+                           may_pad))
         return give_up();
     } catch (const Error& error) {
-      if (trace_.promised) throw;
+      if (trace_.fusing == Fusing::Promised) throw;
       std::cerr << "torch_tpu: each collective of this step is a program of its own, which is "
                    "slower, since "
                 << error.what() << '\n';
@@ -191,14 +191,15 @@ JointLaunch::Outcome JointLaunch::propose(Lock& lock, const Segment& segment, si
     return {};
   }
 
-  const size_t core = trace_.promised ? segment.nodes.size() - 1 : core_end(segment);
+  const size_t core =
+      trace_.fusing == Fusing::Promised ? segment.nodes.size() - 1 : core_end(segment);
   const size_t after_core = segment.nodes[core]->position + 1;
   const std::shared_ptr<Program> program = executor.programs.find(segment);
   const std::string name = program ? *program->name : describe(segment);
   const Proposal own{.code = program ? Proposal::mark(program->code->digest) : Proposal::kDiffers,
                      .ops = Proposal::mark(segment.digests.back()),
                      .core = Proposal::mark(segment.digests[core]),
-                     .tentative = !trace_.promised};
+                     .tentative = trace_.fusing != Fusing::Promised};
   Proposal met = own;  // as it stays in a dry run
   bool has_met = false;
   const auto rendezvous = [&](ops::MissingTiers& missing) {
@@ -223,7 +224,7 @@ JointLaunch::Outcome JointLaunch::propose(Lock& lock, const Segment& segment, si
 
   if (met.core == Proposal::kDiffers) {
     trace_.steps.differed |=
-        !trace_.likely_alike && std::ranges::none_of(segment.groups, &ops::Peers::rank);
+        trace_.fusing != Fusing::Likely && std::ranges::none_of(segment.groups, &ops::Peers::rank);
     return {.splits = unfused};
   }
   if (met.ops == Proposal::kDiffers) return {.splits = {after_core}};

@@ -176,14 +176,15 @@ Prepared prepare(Lock& lock, const Segment& segment, const Device& device, bool 
 
 // Each rank chooses its own bucket. They choose alike, since a family has only programs that all of
 // them have made, and they compare their code before a launch.
-bool prepare_jointly(Lock& lock, const Segment& segment, const Device& device, Terms terms) {
+bool prepare_jointly(Lock& lock, const Segment& segment, const Device& device, Terms terms,
+                     bool may_pad) {
   const std::shared_ptr<Executor> executor = Executor::current();
   const Digest key = segment.key(), family = segment.joint_family();
   Job job{.executor = executor,
           .program = std::make_shared<Program>(segment, terms.outputs),
           .graph = to_graph(segment, std::move(terms.outputs)),
           .known_scalars = std::move(terms.known_scalars),
-          .buckets = terms.may_pad && !shapes_are_fixed() ? executor->buckets() : nullptr,
+          .buckets = may_pad && !shapes_are_fixed() ? executor->buckets() : nullptr,
           .request = {.purpose = executor->purpose(), .family = &family},
           .may_split = true};
   job.graph.mesh = std::move(terms.mesh);

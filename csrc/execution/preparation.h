@@ -15,6 +15,7 @@ struct Prepared {
 /// These give the lock up once they have the graph, and the segment is then no longer valid.
 Prepared prepare(Lock& lock, const Segment& segment, const Device& device, bool may_split);
 /// It says whether there is a program. There may be none if it could not be padded.
-bool prepare_jointly(Lock& lock, const Segment& segment, const Device& device, Terms terms);
+bool prepare_jointly(Lock& lock, const Segment& segment, const Device& device, Terms terms,
+                     bool may_pad);
 
 }  // namespace torch_tpu::execution

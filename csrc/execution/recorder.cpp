@@ -157,20 +157,16 @@ std::optional<PutOff> collective(const std::shared_ptr<const ops::Operation>& op
   Executor::current()->touch(*operand.storage);
   const std::shared_ptr<Trace> trace = choose_trace(lock, call);
   const bool promised = fusing == Fusing::Promised;
-  const bool likely = fusing == Fusing::Likely;
-  const bool expected =
-      fusing != Fusing::Never && !promised &&
-      (likely || trace->steps.expects(*operation, fusing == Fusing::AlsoBeforeSteps)) &&
-      eager_mode() == EagerMode::DeferAndFuse;
+  const bool expected = fusing != Fusing::Never && !promised &&
+                        (fusing == Fusing::Likely ||
+                         trace->steps.expects(*operation, fusing == Fusing::AlsoBeforeSteps)) &&
+                        eager_mode() == EagerMode::DeferAndFuse;
   origin.alone &=
       !promised && !expected && eager_mode() == EagerMode::DeferAndFuse && !in_dry_run();
   const bool deferred = promised || expected || origin.alone;
   // A device's collectives keep their order, so they are all in one trace.
   launch_collectives(lock, call.device(), {.spared = deferred ? trace.get() : nullptr});
-  if (fusing != Fusing::Never) {
-    trace->promised = promised;
-    trace->likely_alike = likely;
-  }
+  if (fusing != Fusing::Never) trace->fusing = fusing;
   if (!deferred) {
     run_alone(lock, *trace, operation, call);
     return std::nullopt;

@@ -7,6 +7,7 @@
 
 #include "execution/deferral.h"
 #include "runtime/faults.h"
+#include "trace/fusing.h"
 #include "trace/view.h"
 
 namespace torch_tpu::execution {
@@ -19,15 +20,6 @@ void check_fits(const View& view);
 /// Defers `operation` on `operands`, and writes its results to `results`.
 void record(const std::shared_ptr<const ops::Operation>& operation, std::span<const View> operands,
             std::span<const Scalar> scalars, std::span<const View> results, const Origin& origin);
-
-/// When a collective may wait to join the program around it.
-enum class Fusing : uint8_t {
-  Never,
-  InSteps,          // inside training steps that repeat
-  AlsoBeforeSteps,  // and where it brings their weights
-  Likely,           // the ranks probably have the same ops
-  Promised,         // all ranks have the same ops
-};
 
 /// Defers a collective, or launches it as a program that holds nothing else. `result` is new. With
 /// `origin.alone` even that is put off, and the caller is given the means to launch it.

@@ -14,7 +14,6 @@ struct Terms {
   ops::Mesh mesh;
   std::vector<graph::Slot> outputs;  // all that any rank needs
   KnownScalars known_scalars;        // those in which the ranks are alike
-  bool may_pad = false;
 };
 
 /// What this rank tells the others. It needs the global lock.

@@ -37,7 +37,8 @@ Cuts step_cuts(const Trace& trace, const Call& call) {
   // A parameter that is gathered is pending at every step. And what led into the last step depends
   // on what this rank has read, which the others may not have.
   if (trace.has_collectives() && !stepped) return {};
-  if (trace.steps.repeating() && !trace.promised && stepped) return {after_backward(trace)};
+  if (trace.steps.repeating() && trace.fusing != Fusing::Promised && stepped)
+    return {after_backward(trace)};
   const bool updated =
       call.origin.taped && std::ranges::any_of(call.operands, [](const View& view) {
         return view.parameter && view.storage->pending();

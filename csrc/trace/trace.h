@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/faults.h"
+#include "trace/fusing.h"
 #include "trace/node.h"
 #include "trace/step_history.h"
 
@@ -97,10 +98,8 @@ class Trace : public std::enable_shared_from_this<Trace> {
 
   LoopHistory history;
   StepHistory steps;
-  /// Whether its collectives are from `spmd_safe`, where all ranks have the same ops.
-  bool promised = false;
-  /// Whether they are from a loop that all ranks probably run alike, although it trains nothing.
-  bool likely_alike = false;
+  /// That of its last collective that might wait.
+  Fusing fusing = Fusing::Never;
   /// Whether a thread will launch its collectives if it pauses.
   bool watched = false;
   /// Those that have not been launched.

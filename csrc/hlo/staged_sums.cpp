@@ -17,6 +17,7 @@ namespace {
 
 constexpr int64_t kTermsOfAnAxis = 32;  // the window of XLA's TreeReductionRewriter
 constexpr int64_t kLongestChain = 64;
+constexpr int64_t kLongestNarrowTotal = 32'768, kNarrowTerms = 8;
 
 // Removes all of `text` up to the end of `mark`, and gives what stood before the mark.
 std::string_view until(std::string_view& text, std::string_view mark) {
@@ -69,6 +70,31 @@ struct Sum {
     return str(text, element, '>');
   }
 
+  // Sums the vector `from` into the result, a few neighbours in float32 and those in float64.
+  // Widening the vector itself would take twice its memory.
+  std::string widened_total(std::string_view prefix, std::string_view from) const {
+    const int64_t groups = (dims[0] + kNarrowTerms - 1) / kNarrowTerms;
+    const std::string narrow = str("tensor<", groups, "xf32>");
+    const std::string wide = str("tensor<", groups, "xf64>");
+    std::string wide_region(region);
+    for (size_t at = 0; (at = wide_region.find("<f32>", at)) != wide_region.npos;)
+      wide_region.replace(at, 5, "<f64>");
+    const auto convert = [](const auto& to, const auto& of, const auto& before, const auto& after) {
+      return str(to, " = \"stablehlo.convert\"(", of, ") : (", before, ") -> ", after, '\n');
+    };
+    return str(prefix, "_groups = \"stablehlo.reduce_window\"(", from, ", ", init, ") ({\n", region,
+               "  }) {window_dimensions = array<i64: ", kNarrowTerms,
+               ">, window_strides = array<i64: ", kNarrowTerms, ">, padding = dense<[[0, ",
+               groups * kNarrowTerms - dims[0], "]]> : tensor<1x2xi64>} : (", type(dims),
+               ", tensor<f32>) -> ", narrow, location, '\n',
+               convert(str(prefix, "_wide"), str(prefix, "_groups"), narrow, wide),
+               convert(str(prefix, "_init"), init, "tensor<f32>", "tensor<f64>"), prefix,
+               "_total = \"stablehlo.reduce\"(", prefix, "_wide, ", prefix, "_init) ({\n",
+               wide_region, "  }) {dimensions = array<i64: 0>} : (", wide,
+               ", tensor<f64>) -> tensor<f64>", location, '\n',
+               convert(result, str(prefix, "_total"), "tensor<f64>", "tensor<f32>"));
+  }
+
   // The last axes go first, since their terms are next to each other in memory. With no barrier
   // between them, the compiler makes a sum of a broadcast a product, which takes no memory.
   std::string staged(std::string_view prefix, bool of_broadcast) && {
@@ -76,6 +102,8 @@ struct Sum {
     std::string out;
     std::string from(operand);
     while (!axes.empty()) {
+      if (!of_broadcast && element == "f32" && dims.size() == 1 && dims[0] > kLongestNarrowTotal)
+        return out + widened_total(prefix, from);
       const std::string before = type(dims);
       std::vector<int64_t> stage;
       for (int64_t terms = 1; !axes.empty() && (terms *= chain(axes.back())) <= kLongestChain;) {

@@ -40,6 +40,22 @@ def test_ones_add_up_past_float32s_last_odd_number():
     assert (ones.flatten() @ ones.flatten()).item() == 2**25
 
 
+@pytest.mark.parametrize("length", [40_000, 500_003])
+def test_the_total_of_a_long_vector_is_as_exact_as_the_cpus(length):
+    vectors = torch.randn(32, length)
+    exact = vectors.double().sum(1)
+    ours, theirs = (
+        torch.stack([x.to(device).sum().cpu() for x in vectors]) for device in (DEVICE, "cpu")
+    )
+    assert (ours - exact).norm() <= (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("last", [1, -0.0, torch.inf, torch.nan])
+def test_the_total_of_a_long_vector_has_its_last_term(last):
+    x = torch.cat([torch.ones(40_000), torch.tensor([last])])
+    assert_like_cpu(lambda device: x.to(device).sum(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("rows", "columns"), [(1, 2), (2, 1), (3, 3)])
 def test_long_and_thin_products(rows, columns):
     """On the CPU plugin. A TPU's matrix unit has its own order, for which nothing stands in."""

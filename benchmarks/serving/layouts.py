@@ -13,8 +13,8 @@ from torch_tpu import tpu
 BATCH, POSITION, CAPACITY, ROUNDS, TOKENS = 8, 200, 256, 15, 10
 
 
-def decoder(capacity: int, stacked: bool) -> Callable[[], object]:
-    model = models.GPT(4, context=capacity).eval().to("tpu")
+def decoder(capacity: int, stacked: bool, dtype: torch.dtype) -> Callable[[], object]:
+    model = models.GPT(4, context=capacity).eval().to("tpu", dtype)
     cache: Any = model.new_cache(BATCH)
     if stacked:
         cache = torch.stack([torch.stack(both) for both in cache])
@@ -24,8 +24,8 @@ def decoder(capacity: int, stacked: bool) -> Callable[[], object]:
 
 
 @torch.no_grad()
-def main() -> None:
-    ways = [decoder(CAPACITY * times, stacked) for times in (1, 10) for stacked in (False, True)]
+def median_seconds(dtype: torch.dtype) -> list[float]:
+    ways = [decoder(CAPACITY * n, stacked, dtype) for n in (1, 10) for stacked in (False, True)]
     for token in ways * 3:
         token()
     tpu.wait_for_compiles()
@@ -36,6 +36,13 @@ def main() -> None:
             for _ in range(TOKENS):
                 token()
             own.append((time.perf_counter() - start) / TOKENS)
-    first, *others = map(statistics.median, seconds)
-    print("| A list of tensors | Stacked | Ten times the capacity | Both |\n|--:|--:|--:|--:|")
-    print(f"| {first * 1e3:.2f} ms | {' | '.join(f'{each / first:.2f}' for each in others)} |")
+    return [statistics.median(each) for each in seconds]
+
+
+def main() -> None:
+    print("| Dtype | A list of tensors | Stacked | Ten times the capacity | Both |")
+    print("|---|--:|--:|--:|--:|")
+    for dtype in (torch.float32, torch.bfloat16):
+        first, *others = median_seconds(dtype)
+        ratios = " | ".join(f"{each / first:.2f}" for each in others)
+        print(f"| {dtype} | {first * 1e3:.2f} ms | {ratios} |", flush=True)

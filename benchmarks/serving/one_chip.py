@@ -20,6 +20,7 @@ TOKEN_BYTES = LAYERS * 2 * KEY_HEADS * real_models.HEAD_WIDTH * 2
 INT4 = {"group_size": 128, "int4_packing_format": "tile_packed_to_4d"}
 CONFIGS = {
     "int8": quantization.Int8WeightOnlyConfig(),
+    "int8 activations too": quantization.Int8DynamicActivationInt8WeightConfig(),
     "int4": quantization.Int4WeightOnlyConfig(**INT4),
 }
 
@@ -74,17 +75,17 @@ def main() -> None:
         model = real_models.llama(LAYERS, WIDTH, VOCABULARY)
     held = 2 * model.num_parameters()
     read = held - 2 * model.model.embed_tokens.weight.numel()
-    print("| Sequences | ms | Over one read | Peak over held | The same, stacked | int8 | int4 |")
-    print("|--:|--:|--:|--:|--:|--:|--:|")
+    columns = "Sequences", "ms", "Over one read", "Peak over held", "The same, stacked", *CONFIGS
+    print(f"| {' | '.join(columns)} |\n|{'--:|' * len(columns)}")
     for count in (1, 8, 64):
         lengths = random.Random(0).choices(range(64, 2049), k=count)
         cache = sum(lengths) * TOKEN_BYTES
         floor = (read + cache) / CHIPS[CHIP].bytes_a_second
-        ours, stacked, int8, int4 = (project(lengths, x) for x in ("engine", "stacked", *CONFIGS))
+        ours, stacked, *quantized = (project(lengths, x) for x in ("engine", "stacked", *CONFIGS))
         print(
             f"| {count} | {ours.seconds * 1e3:.1f} | {ours.seconds / floor:.2f} "
             f"| {ours.peak_bytes / (held + cache):.3f} "
             f"| {stacked.seconds / floor:.2f}, {stacked.peak_bytes / (held + cache):.3f} "
-            f"| {int8.seconds / ours.seconds:.2f} | {int4.seconds / ours.seconds:.2f} |",
+            f"| {' | '.join(f'{each.seconds / ours.seconds:.2f}' for each in quantized)} |",
             flush=True,
         )

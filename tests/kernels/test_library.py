@@ -63,7 +63,12 @@ def test_the_setting():
     ("right", "wrong", "reason"),
     [
         ("(self.before, self.after), 0)", "(self.before, self.after), 1)", "its values differ"),
-        ("self.q = _in_blocks(q,", "self.q = _in_blocks(q * 1.25,", "its values differ"),
+        pytest.param(
+            "self.q = _in_blocks(q,",
+            "self.q = _in_blocks(q * 1.25,",
+            "its values differ",
+            marks=pytest.mark.full,
+        ),
         ("import jax\n", "import no_such_library\n", "No module named 'no_such_library'"),
     ],
     ids=["mask", "scale", "import"],

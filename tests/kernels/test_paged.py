@@ -55,8 +55,11 @@ def attend(*batch, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"sliding_window": 37, "soft_cap": 2.0, "scale": 0.3}], ids=["plain", "window"]
 )
-def test_random_ragged_batches(options):
-    for seed in range(12):
+@pytest.mark.parametrize(
+    "seeds", [range(4), pytest.param(range(4, 12), marks=pytest.mark.full)], ids=["few", "more"]
+)
+def test_random_ragged_batches(options, seeds):
+    for seed in seeds:
         batch = ragged_batch(seed)
         assert_matches(attend(*batch, **options), expected(*batch, **options), atol=2e-5, rtol=0)
 

@@ -14,6 +14,7 @@ def output_of(name, *arguments, **environment):
     return run_script(source, imports="runpy, sys", **environment).stdout
 
 
+@pytest.mark.full
 def test_pretrained_models_match_the_cpu_on_the_tpus_code_path():
     printed = output_of("pretrained", TORCH_TPU_PLATFORM=STRICT)
     assert "TPU v5 lite" in printed

@@ -90,6 +90,7 @@ def test_needed_flops_leave_out_masked_scores_idle_experts_and_recomputation(
     assert flops.needed(workloads.build(workload, dtype, fill_chip=True)) == expected
 
 
+@pytest.mark.full
 def test_llama_8b_is_priced_without_its_weights(tmp_path):
     script = f"""
     import json

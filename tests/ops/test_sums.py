@@ -50,7 +50,7 @@ def test_the_total_of_a_long_vector_is_as_exact_as_the_cpus(length):
     assert (ours - exact).norm() <= (theirs - exact).norm()
 
 
-@pytest.mark.parametrize("last", [1, -0.0, torch.inf, torch.nan])
+@pytest.mark.parametrize("last", [1, -40_000, torch.inf, torch.nan])
 def test_the_total_of_a_long_vector_has_its_last_term(last):
     x = torch.cat([torch.ones(40_000), torch.tensor([last])])
     assert_like_cpu(lambda device: x.to(device).sum(), rtol=0, atol=0)

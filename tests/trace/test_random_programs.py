@@ -7,6 +7,9 @@ import pytest
 import torch
 from support import DEVICE, assert_matches, count, evaluating_on_host, in_parts
 
+DTYPES = [torch.float32, torch.int64, torch.complex64, torch.int16, torch.float64]
+EVALUATED_ON_HOST = [torch.float32, torch.int64, torch.int16]
+
 
 def random_view(rng, x):
     """A function that takes some view of any tensor laid out like `x`."""
@@ -104,11 +107,9 @@ def random_alias_write(rng, x):
 class Program:
     """Each tensor is a pair: on the CPU, and on the device. Their values are whole numbers."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, dtypes=DTYPES):
         self.rng = rng = random.Random(seed)
-        dtype = rng.choice(
-            [torch.float32, torch.int64, torch.complex64, torch.int16, torch.float64]
-        )
+        dtype = rng.choice(dtypes)
         shape = [rng.randint(2, 6) for _ in range(rng.randint(1, 4))]
         base = torch.randint(-9, 9, shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
         self.pairs = [(base, base.to(DEVICE))]
@@ -167,9 +168,7 @@ class Program:
 SEEDS = [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 8)) for seed in range(1000)]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_two_threads_that_swap_their_programs(seed):
-    programs = [Program(2 * seed), Program(2 * seed + 1)]
+def swap_between_threads(*programs):
     with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
         for threads in ((first, second), (second, first)):
             pairs = zip(threads, programs, strict=True)
@@ -177,6 +176,11 @@ def test_two_threads_that_swap_their_programs(seed):
                 running.result()
         for program in programs:
             program.check()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_two_threads_that_swap_their_programs(seed):
+    swap_between_threads(Program(2 * seed), Program(2 * seed + 1))
 
 
 @pytest.mark.parametrize("seed", SEEDS[4:100])
@@ -189,5 +193,5 @@ def test_the_same_in_parts(seed):
 @pytest.mark.parametrize("seed", SEEDS[:300])
 def test_the_same_with_the_host_evaluating(seed):
     with evaluating_on_host():
-        test_two_threads_that_swap_their_programs(seed)
+        swap_between_threads(Program(2 * seed, EVALUATED_ON_HOST), Program(2 * seed + 1))
     assert count("host_evaluations") > 0

@@ -24,13 +24,15 @@ def _grown(sample, sizes, more, with_numbers):
             return torch.Size(map(grow, value))
         if not isinstance(value, torch.Tensor):
             return value
-        grown = value.detach()
+        grown = value.detach().to_dense()
         for axis, size in enumerate(value.shape):
             if size in sizes:
                 grown = grown.index_select(axis, torch.arange(size + more) % size)
         if more and grown.dtype is torch.float32 and grown.shape != value.shape:
             # Results with ties are read and compared in another way, which would cut elsewhere.
             grown = grown * torch.linspace(1, 0.99, grown.numel()).view(grown.shape)
+        if value.layout != torch.strided:
+            grown = grown.to_sparse(layout=value.layout)
         return grown.requires_grad_(value.requires_grad)
 
     changed = copy.copy(sample)
